@@ -1,0 +1,45 @@
+"""The arguments and the loading that the commands which run a model share."""
+
+import argparse
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+MODEL_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text).device
+    except (RuntimeError, AssertionError) as error:
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0]}") from error
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=device, default=default, help="default: %(default)s")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a local folder")
+    parser.add_argument("--revision", help="a hub branch, tag or commit")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's own Python code")
+    parser.add_argument(
+        "--model-dtype", choices=MODEL_DTYPES, help="default: the checkpoint's on a GPU, float32 on a CPU"
+    )
+    add_device_argument(parser)
+
+
+def load_model_and_tokenizer(arguments: argparse.Namespace) -> tuple[PreTrainedModel, Any]:
+    hub = {"revision": arguments.revision, "trust_remote_code": arguments.trust_remote_code}
+    # Most processors have no 16-bit matrix instructions.
+    dtype = arguments.model_dtype or ("float32" if arguments.device.type == "cpu" else "auto")
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype, use_safetensors=True, **hub)
+    return model.to(arguments.device), AutoTokenizer.from_pretrained(arguments.model, **hub)

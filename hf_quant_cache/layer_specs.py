@@ -1,0 +1,48 @@
+"""What a cache has to know about a model's layers before it sees their states."""
+
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, CacheLayerMixin
+
+from ._compat import layer_types_and_kwargs
+
+_WINDOWED_KINDS = {"sliding_attention", "chunked_attention", "hybrid_sliding"}
+_HYBRID_KINDS = {"hybrid", "hybrid_sliding"}
+_ATTENTION_KINDS = {"full_attention"} | _WINDOWED_KINDS | _HYBRID_KINDS
+
+
+class LayerSpec(NamedTuple):
+    kind: str = "full_attention"  # One of transformers' `layer_types`.
+    window: int | None = None
+    states: int = 1  # How many convolution and recurrent states a linear-attention layer keeps.
+
+    @property
+    def has_attention(self) -> bool:
+        return self.kind in _ATTENTION_KINDS
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether the layer keeps linear-attention states beside its keys and values."""
+        return self.kind in _HYBRID_KINDS
+
+    def stock_layer_class(self) -> type:
+        """transformers' own class, for a layer that has no keys and values to quantize."""
+        layer_class = DYNAMIC_LAYER_TYPE_MAPPING.get(self.kind)
+        if layer_class is None or issubclass(layer_class, CacheLayerMixin):
+            raise ValueError(
+                f"CompressedTensorsCache cannot store layers of type {self.kind!r}. "
+                "Use transformers' default cache for this model."
+            )
+        return layer_class
+
+
+def layer_specs(model_config: PreTrainedConfig) -> tuple[LayerSpec, ...]:
+    return tuple(
+        LayerSpec(
+            kind,
+            kwargs["sliding_window"] if kind in _WINDOWED_KINDS else None,
+            kwargs.get("number_of_states", 1),
+        )
+        for kind, kwargs in layer_types_and_kwargs(model_config)
+    )
