@@ -1,12 +1,15 @@
 """The cache's configuration: frozen and JSON-safe, because `GenerationConfig` copies, hashes and prints it."""
 
 import math
+import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
+from .checkpoint import CheckpointFiles, read_scheme
 from .formats import Scheme, code_type_named
 from .layer_specs import LayerSpec, layer_specs
 
@@ -40,6 +43,21 @@ class CompressedTensorsQuantizedCacheConfig:
             raise ValueError("`key_scales` and `value_scales` must cover the same layers.")
         self._check_side("key", self.key_scales, self.key_zero_points)
         self._check_side("value", self.value_scales, self.value_zero_points)
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_path: str | os.PathLike[str], *, trust_remote_code: bool = False, **hub_arguments: Any
+    ) -> Self:
+        """Read the KV scheme and scales of a checkpoint, in a folder or on the hub, without loading its weights.
+
+        `hub_arguments` are `revision`, `token`, `subfolder`, `local_files_only`, `cache_dir` and `force_download`.
+        Raises `ValueError` if there is no scheme, if this cache cannot honour it, or if a scale is unusable.
+        """
+        stored = read_scheme(CheckpointFiles(name_or_path, **hub_arguments), trust_remote_code)
+        config = cls.from_dict(stored.fields)
+        if stored.warning:
+            warnings.warn(stored.warning, stacklevel=2)
+        return config
 
     @classmethod
     def dynamic(cls, dtype: str = "int8", model_config: PreTrainedConfig | None = None) -> Self:

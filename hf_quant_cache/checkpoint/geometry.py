@@ -1,0 +1,79 @@
+"""The shape of a model's cache, as far as its config.json tells."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from ..layer_specs import LayerSpec, layer_specs
+from .files import MODEL_CONFIG, CheckpointFiles
+
+MAX_LAYERS = 4096
+_LAYER_COUNT_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+
+
+class LayerShape(NamedTuple):
+    heads: int
+    key_width: int
+    value_width: int
+
+
+@dataclass(frozen=True)
+class Geometry:
+    shapes: tuple[LayerShape | None, ...]  # None for a layer that stores no keys and values.
+    layers: tuple[LayerSpec, ...] | None  # None when only the checkpoint's own code could tell.
+
+
+def text_section(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config.json that describes the language model."""
+    sections = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
+    return next((section for section in sections if isinstance(section, dict)), config)
+
+
+def read_geometry(files: CheckpointFiles, config: dict[str, Any], trust_remote_code: bool = False) -> Geometry:
+    for count in map(text_section(config).get, _LAYER_COUNT_KEYS):
+        if isinstance(count, int) and not 0 < count <= MAX_LAYERS:
+            raise ValueError(f"{MODEL_CONFIG} declares {count} layers. The limit is 1 to {MAX_LAYERS}.")
+    try:
+        model_config = _model_config(files, config, trust_remote_code)
+        if model_config is None:
+            return _geometry_of_unknown_model(text_section(config))
+        text_config = model_config.get_text_config(decoder=True)
+        specs = layer_specs(model_config)
+        # Some releases leave layers that share another's keys out of the specs.
+        stores = [spec.has_attention for spec in specs] + [False] * (text_config.num_hidden_layers - len(specs))
+        per_layer = getattr(text_config, "per_layer_config", None) or [text_config] * len(stores)
+        return Geometry(tuple(_shape(per_layer[i]) if stored else None for i, stored in enumerate(stores)), specs)
+    except Exception as error:  # Config classes raise whatever their own arithmetic and validation run into.
+        raise ValueError(f"{MODEL_CONFIG} in {files.source} does not describe a model's attention: {error}") from error
+
+
+def _model_config(files: CheckpointFiles, config: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig | None:
+    if trust_remote_code and "auto_map" in config:
+        return AutoConfig.from_pretrained(files.source, trust_remote_code=True, **files.hub_arguments)
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return None
+    return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+
+
+def _geometry_of_unknown_model(section: dict[str, Any]) -> Geometry:
+    count = next((section[key] for key in _LAYER_COUNT_KEYS if key in section), None)
+    if count is None:
+        raise ValueError("it has no `num_hidden_layers`")
+    kinds = section.get("layer_types") or ["full_attention"] * count
+    shape = _shape(type("Section", (), section))
+    return Geometry(tuple(shape if LayerSpec(kind).has_attention else None for kind in kinds), None)
+
+
+def _shape(config: Any) -> LayerShape:
+    def first(*names: str) -> Any:
+        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+    if first("kv_lora_rank"):  # Latent attention caches one compressed key and one rotary key for all heads.
+        return LayerShape(1, config.kv_lora_rank, config.qk_rope_head_dim)
+    query_heads = config.num_attention_heads
+    is_multi_query = first("multi_query") and not first("new_decoder_architecture")
+    heads = 1 if is_multi_query else first("num_key_value_heads", "multi_query_group_num") or query_heads
+    width = first("head_dim", "d_kv", "kv_channels") or config.hidden_size // query_heads
+    return LayerShape(int(heads), int(width), int(first("v_head_dim") or width))
