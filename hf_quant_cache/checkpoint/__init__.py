@@ -1,7 +1,6 @@
 """Reading and writing KV scales. Everything here takes and returns plain data."""
 
 from .files import CheckpointFiles
-from .producers import declares_kv_scheme
-from .reading import StoredScheme, read_scheme
+from .reading import StoredScheme, declares_kv_scheme, read_scheme
 
 __all__ = ["CheckpointFiles", "StoredScheme", "declares_kv_scheme", "read_scheme"]

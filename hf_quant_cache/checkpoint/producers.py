@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from transformers import PreTrainedConfig
-
 MODELOPT_CONFIG = "hf_quant_config.json"
 
 Section = Mapping[str, Any]
@@ -154,13 +152,3 @@ def find_declaration(section_named: Callable[[str], Any]) -> tuple[Producer, Dec
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"`{producer.section}` is not as {producer.name} writes it: {error}.") from error
     return None
-
-
-def declares_kv_scheme(model_config: PreTrainedConfig) -> bool:
-    """Whether a loaded model's config declares a KV scheme, be it one that we can honour or not."""
-
-    def section_named(name: str) -> Any:
-        section = getattr(model_config, name, None) or getattr(model_config.get_text_config(decoder=True), name, None)
-        return section.to_dict() if section is not None and hasattr(section, "to_dict") else section
-
-    return find_declaration(section_named) is not None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ..formats import CODE_TYPES
 from .files import MODEL_CONFIG, CheckpointFiles
@@ -59,6 +60,26 @@ def declared_scheme(files: CheckpointFiles, config: dict[str, Any]) -> tuple[Pro
     return find_declaration(
         lambda name: files.json(name) if name.endswith(".json") else config.get(name) or text_section(config).get(name)
     )
+
+
+def declares_kv_scheme(model_config: PreTrainedConfig) -> bool:
+    """Whether a loaded model's checkpoint declares a KV scheme, be it one that we can honour or not."""
+
+    def section_named(name: str) -> Any:
+        section = getattr(model_config, name, None) or getattr(model_config.get_text_config(decoder=True), name, None)
+        return section.to_dict() if section is not None and hasattr(section, "to_dict") else section
+
+    if find_declaration(section_named):
+        return True
+    # Loading with `dequantize=True` deletes the declaration, and transformers 5.17 loads every checkpoint with plain
+    # weights that way. The files that the model came from still have it.
+    try:
+        revision = getattr(model_config, "_commit_hash", None)
+        files = CheckpointFiles(model_config.name_or_path, revision=revision, local_files_only=True)
+        config = files.json(MODEL_CONFIG)
+    except ValueError:  # The model was not loaded from files, or they have gone.
+        return False
+    return config is not None and declared_scheme(files, config) is not None
 
 
 def _refuse_unsupported(declaration: Declaration, source: str) -> None:
