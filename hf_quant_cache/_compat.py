@@ -9,11 +9,14 @@ from transformers import LlamaForCausalLM, PreTrainedConfig, cache_utils
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
 
 
-def _crop_takes_absolute_length() -> bool:
-    return hasattr(cache_utils.DynamicLayer.crop, "__wrapped__")  # The deprecation wrapper left with that meaning.
+# A positive `crop` once meant the length to keep. That meaning left together with its deprecation wrapper.
+CROP_TAKES_ABSOLUTE_LENGTH = hasattr(cache_utils.DynamicLayer.crop, "__wrapped__")
 
 
-CROP_TAKES_ABSOLUTE_LENGTH = _crop_takes_absolute_length()
+def cache_argument_of(model: object) -> str:
+    if CACHE_ARGUMENT == "past_key_values" and "mamba" in type(model).__name__.lower():
+        return "cache_params"
+    return CACHE_ARGUMENT
 
 
 def layer_types_and_kwargs(model_config: PreTrainedConfig) -> list[tuple[str, dict[str, Any]]]:

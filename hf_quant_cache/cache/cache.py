@@ -1,0 +1,210 @@
+"""The cache that users hold."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Self, overload
+
+import torch
+from torch import Tensor
+from transformers import Cache, QuantizedCache
+from transformers.cache_utils import LinearAttentionLayer
+
+from ..config import CompressedTensorsQuantizedCacheConfig
+from ..layer_specs import LayerSpec
+from . import cache_file
+from .fixed_layer import FixedLayer
+from .hybrid import FixedHybridLayer, HybridLayer, select_linear_states
+from .layer import GrowingLayer
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    allocated_bytes: int  # Codes, scales and spare room. Linear-attention states are not counted.
+    used_bytes: int  # The codes and scales of the tokens held.
+    fused_calls: int  # Attention calls answered from the codes.
+    dequantized_calls: int  # Steps, per layer, that built a float copy of the history.
+    backend: str | None  # "triton", "cpu" or "reference"; joined by "+" when layers differ; None while empty.
+
+
+class CompressedTensorsCache(QuantizedCache):
+    """A KV cache of int8 or fp8 codes, which attention reads directly.
+
+    Args:
+        config: the format and, if they are static, the scales.
+        max_cache_len: allocate once for this many tokens, so that a step can be compiled and captured.
+        fused_attention: False makes `update()` return plain dequantized tensors.
+        offloading: keep each layer in host memory between its steps.
+    """
+
+    # Called when a cache is built, so that the hooks which it needs are installed no earlier.
+    _on_creation: ClassVar[list[Callable[[], None]]] = []
+
+    def __init__(
+        self,
+        config: CompressedTensorsQuantizedCacheConfig,
+        max_cache_len: int | None = None,
+        fused_attention: bool = True,
+        offloading: bool = False,
+    ) -> None:
+        _check_options(config, max_cache_len, fused_attention, offloading)
+        Cache.__init__(self, layers=[])  # `QuantizedCache.__init__` knows only its own backends.
+        self.config = config
+        self.offloading = offloading
+        self._max_cache_len, self._fused_attention = max_cache_len, fused_attention
+        self._is_cross_attention = False
+        for spec in config.layers or ():
+            self._add_layer(spec)
+        for callback in self._on_creation:
+            callback()
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if layer_idx >= len(self.layers):
+            self._add_layers_up_to(layer_idx)
+        return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
+
+    def stats(self) -> CacheStats:
+        """Memory, and which route attention took. Raises if a compiled step ran past `max_cache_len`."""
+        layers = self._quantized_layers()
+        sizes = [layer.bytes_allocated_and_used() for layer in layers]
+        calls = [layer.ledger.calls() for layer in layers]
+        return CacheStats(
+            allocated_bytes=sum(allocated for allocated, _ in sizes),
+            used_bytes=sum(used for _, used in sizes),
+            fused_calls=sum(fused for fused, _ in calls),
+            dequantized_calls=sum(dequantized for _, dequantized in calls),
+            backend="+".join(sorted({layer.backend for layer in layers if layer.backend})) or None,
+        )
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """Write the cache to one safetensors file. An existing file is replaced only by a whole new one."""
+        options = {
+            "max_cache_len": self._max_cache_len,
+            "fused_attention": self._fused_attention,
+            "offloading": self.offloading,
+        }
+        cache_file.write(file, self.config, options, self.layers)
+
+    @classmethod
+    def load(cls, file: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
+        """Read a saved cache onto `device`."""
+        with cache_file.opened(file) as saved:
+            cache = cls(saved.config, **saved.options)
+            cache._add_layers_up_to(saved.layer_count - 1)
+            saved.restore(cache.layers, torch.device(device))
+        return cache
+
+    @property
+    def _quantized_key_cache(self) -> Sequence[Tensor]:
+        return _Codes(self._quantized_layers(), side=0)
+
+    @property
+    def _quantized_value_cache(self) -> Sequence[Tensor]:
+        return _Codes(self._quantized_layers(), side=1)
+
+    @property
+    def is_compileable(self) -> bool:
+        return self._max_cache_len is not None and all(layer.is_compileable for layer in self.layers)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        if layer_idx >= len(self.layers) and self._max_cache_len is not None:
+            return self._max_cache_len, 0
+        return super().get_mask_sizes(query_length, layer_idx)
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return super().get_max_length(layer_idx) if self.layers else self._max_cache_len or -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            for layer in self._quantized_layers():  # All layers or none.
+                layer.length_after_crop(int(tokens_to_remove))
+        super().crop(tokens_to_remove)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select_sequences(lambda rows: rows[torch.as_tensor(indices).cpu()])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select_sequences(lambda rows: rows.repeat_interleave(repeats))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        super().reorder_cache(beam_idx.cpu())  # One wait for the device, not one per layer.
+
+    def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None]]:
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield getattr(layer, "keys", None), getattr(layer, "values", None), window and torch.tensor(window)
+
+    def _select_sequences(self, choose: Callable[[Tensor], Tensor]) -> None:
+        for layer in self._quantized_layers():
+            layer.select_sequences(choose)
+        for layer in self.layers:
+            if isinstance(layer, LinearAttentionLayer) and not isinstance(layer, GrowingLayer):
+                select_linear_states(layer, choose)
+
+    def _quantized_layers(self) -> list[GrowingLayer]:
+        return [layer for layer in self.layers if isinstance(layer, GrowingLayer)]
+
+    def _add_layers_up_to(self, layer_idx: int) -> None:
+        if self.config.layers is not None and layer_idx >= len(self.layers):
+            raise ValueError(
+                f"The cache config describes {len(self.layers)} layers, but the model uses layer {layer_idx}: "
+                "it was made for another model."
+            )
+        while len(self.layers) <= layer_idx:
+            self._add_layer(LayerSpec())
+
+    def _add_layer(self, spec: LayerSpec) -> None:
+        if not spec.has_attention:
+            self.layers.append(spec.stock_layer_class()(number_of_states=spec.states))
+            return
+        is_fixed = self._max_cache_len is not None
+        arguments: tuple[Any, ...] = (
+            partial(self.config._schemes, len(self.layers)),
+            spec.window,
+            self._fused_attention,
+            self._max_cache_len if is_fixed else self.offloading,
+        )
+        layer: GrowingLayer
+        if spec.is_hybrid:
+            layer = (FixedHybridLayer if is_fixed else HybridLayer)(*arguments, number_of_states=spec.states)
+        else:
+            layer = (FixedLayer if is_fixed else GrowingLayer)(*arguments)
+        layer.is_cross_attention = self._is_cross_attention
+        self.layers.append(layer)
+
+
+class _Codes(Sequence[Tensor]):
+    """A copy of each filled layer's codes `[batch, heads, tokens, dim]`, made only for the layers asked for."""
+
+    def __init__(self, layers: list[GrowingLayer], side: int) -> None:
+        self._layers, self._side = [layer for layer in layers if layer.is_initialized], side
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    @overload
+    def __getitem__(self, index: int) -> Tensor: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Tensor]: ...
+    def __getitem__(self, index: int | slice) -> Tensor | Sequence[Tensor]:
+        if isinstance(index, slice):
+            return _Codes(self._layers[index], self._side)
+        return self._layers[index].held_tokens()[self._side].codes
+
+
+def _check_options(config: object, max_cache_len: object, fused_attention: object, offloading: object) -> None:
+    if not isinstance(config, CompressedTensorsQuantizedCacheConfig):
+        raise ValueError(
+            f"`config` must be a CompressedTensorsQuantizedCacheConfig, got {type(config).__name__}. "
+            "Build one with its `dynamic()` or `from_pretrained()`."
+        )
+    if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
+        raise ValueError(f"`max_cache_len` must be a positive integer or None, got {max_cache_len!r}.")
+    for name, flag in (("fused_attention", fused_attention), ("offloading", offloading)):
+        if not isinstance(flag, bool):
+            raise ValueError(f"`{name}` must be True or False, got {flag!r}.")
+    if offloading and max_cache_len is not None:
+        raise ValueError("`offloading` moves the buffers that `max_cache_len` keeps in place. Choose one of them.")

@@ -1,0 +1,160 @@
+"""A saved cache: one safetensors file in the logical layout, so that kernels are free to change theirs."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.cache_utils import LinearAttentionLayer
+
+from ..config import CompressedTensorsQuantizedCacheConfig
+from ..formats import MODEL_DTYPES, code_type_named, pack_token_scales, unpack_token_scales
+from ..ops.reference import Tokens
+from .layer import GrowingLayer
+
+FORMAT = "hf-quant-cache"
+VERSION = 1
+MAX_LAYERS = 10_000
+
+_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in MODEL_DTYPES}
+_SIDES = ("keys", "values")
+_LINEAR_STATES = ("conv_states", "recurrent_states")
+
+
+def write(
+    file: str | os.PathLike[str],
+    config: CompressedTensorsQuantizedCacheConfig,
+    options: dict[str, Any],
+    layers: Sequence[Any],
+) -> None:
+    tensors: dict[str, Tensor] = {}
+    descriptions = []
+    for index, layer in enumerate(layers):
+        description: dict[str, Any] = {}
+        if isinstance(layer, GrowingLayer) and layer.is_initialized:
+            description |= {"length": layer.length(), "dtype": _DTYPE_NAMES[layer.resident_store().dtype]}
+            tensors |= _token_tensors(f"layers.{index}", layer)
+        if isinstance(layer, LinearAttentionLayer):
+            description["linear"] = {
+                "length": int(getattr(layer, "cumulative_length_linear", 0)),
+                "has_previous_state": list(layer.has_previous_state.values()),
+            }
+            tensors |= _linear_tensors(f"layers.{index}", layer)
+        descriptions.append(description)
+    contents = {"config": config.to_dict(), "options": options, "layers": descriptions}
+    metadata = {"format": FORMAT, "version": str(VERSION), "cache": json.dumps(contents)}
+
+    path = Path(file)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+        draft = Path(folder) / path.name
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        with draft.open("rb+") as stream:
+            os.fsync(stream.fileno())
+        draft.replace(path)
+
+
+def _token_tensors(prefix: str, layer: GrowingLayer) -> dict[str, Tensor]:
+    tensors = {}
+    for side, tokens in zip(_SIDES, layer.held_tokens(), strict=True):
+        tensors[f"{prefix}.{side}.codes"] = tokens.codes.cpu()
+        if tokens.scale_words is not None:
+            scales, zero_points = unpack_token_scales(tokens.scale_words.cpu())
+            tensors[f"{prefix}.{side}.scales"] = scales
+            tensors[f"{prefix}.{side}.zero_points"] = zero_points.to(torch.int8)
+    return tensors
+
+
+def _linear_tensors(prefix: str, layer: LinearAttentionLayer) -> dict[str, Tensor]:
+    tensors = {}
+    for kind in _LINEAR_STATES:
+        for index, states in getattr(layer, kind).items():
+            if states is not None:
+                # A recording layer holds more convolution inputs than the next step needs.
+                newest = states[..., -layer.conv_kernel_size[index] :] if kind == "conv_states" else states
+                tensors[f"{prefix}.{kind}.{index}"] = newest.detach().cpu().contiguous()
+    return tensors
+
+
+class SavedCache:
+    """An open file whose header has been checked."""
+
+    def __init__(self, tensors: Any) -> None:
+        metadata = tensors.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise ValueError("it is a safetensors file, but not one that `CompressedTensorsCache.save` wrote")
+        if int(metadata["version"]) != VERSION:
+            raise ValueError(
+                f"it has format version {metadata['version']}, and this release reads version {VERSION}. "
+                "Upgrade hf-quant-cache to read newer files"
+            )
+        contents = json.loads(metadata["cache"])
+        self.config = CompressedTensorsQuantizedCacheConfig.from_dict(contents["config"])
+        self.options: dict[str, Any] = contents["options"]
+        self._tensors, self._layers = tensors, contents["layers"]
+        self.layer_count = len(self._layers)
+        if max(self.layer_count, len(self.config.layers or ())) > MAX_LAYERS:
+            raise ValueError(f"it describes more than {MAX_LAYERS} layers")
+
+    def restore(self, layers: Sequence[Any], device: torch.device) -> None:
+        for index, (layer, description) in enumerate(zip(layers, self._layers, strict=True)):
+            if "length" in description:
+                keys, values = (self._tokens(f"layers.{index}.{side}", device) for side in _SIDES)
+                if keys.codes.shape[:3] != values.codes.shape[:3]:
+                    raise ValueError(f"the keys and values of layer {index} differ in shape")
+                dtype = {name: dtype for dtype, name in _DTYPE_NAMES.items()}[description["dtype"]]
+                layer.restore(keys, values, dtype, int(description["length"]))
+            if "linear" in description:
+                self._restore_linear(f"layers.{index}", layer, description["linear"], device)
+
+    def _tokens(self, prefix: str, device: torch.device) -> Tokens:
+        codes = self._tensors.get_tensor(f"{prefix}.codes")
+        if codes.ndim != 4 or codes.dtype != code_type_named(self.config.dtype).dtype:
+            raise ValueError(f"{prefix}.codes is not a 4-D {self.config.dtype} tensor")
+        if not self.config.is_dynamic:
+            return Tokens(codes.to(device), None)
+        scales, zero_points = (self._tensors.get_tensor(f"{prefix}.{name}") for name in ("scales", "zero_points"))
+        if scales.dtype != torch.float32 or not scales.shape == zero_points.shape == codes.shape[:3]:
+            raise ValueError(f"{prefix} does not have one float32 scale and one zero point per token and head")
+        return Tokens(codes.to(device), pack_token_scales(scales, zero_points).to(device))
+
+    def _restore_linear(
+        self, prefix: str, layer: LinearAttentionLayer, description: dict[str, Any], device: torch.device
+    ) -> None:
+        names = set(self._tensors.keys())
+        for index, has_previous_state in enumerate(description["has_previous_state"]):
+            for kind in _LINEAR_STATES:
+                if f"{prefix}.{kind}.{index}" in names:
+                    states = self._tensors.get_tensor(f"{prefix}.{kind}.{index}").to(device)
+                    layer.lazy_initialization(**{kind: states}, state_idx=index)
+                    getattr(layer, kind)[index].copy_(states)
+            layer.has_previous_state[index] = has_previous_state
+        if hasattr(layer, "cumulative_length_linear"):
+            # transformers releases that do not count these tokens saved a zero.
+            lengths = (other.get("length", 0) for other in self._layers)
+            layer.cumulative_length_linear.fill_(description["length"] or max(lengths))
+
+
+@contextmanager
+def opened(file: str | os.PathLike[str]) -> Iterator[SavedCache]:
+    """Open a saved cache. Whatever is wrong with it, here or while it is read, becomes one error with its name."""
+    try:
+        with safe_open(file, framework="pt") as tensors:
+            yield SavedCache(tensors)
+    except SafetensorError as error:
+        raise ValueError(
+            f"Cannot load {file}: it is truncated, damaged or not a safetensors file ({error})."
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"Cannot load {file}: {str(error).rstrip('.')}.") from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"Cannot load {file}: its description is damaged ({error!r}).") from error

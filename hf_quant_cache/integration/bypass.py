@@ -1,0 +1,58 @@
+"""Takes our cache past the proxy with which compressed-tensors fake-quantizes K and V at every step.
+
+That would be wasted work, and in bf16 a second int8 rounding can change values. Other caches still get it.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..cache import CompressedTensorsCache
+from .patch import Patch
+
+
+class _Current(threading.local):
+    """The proxy keeps the call's cache on the model, where two threads would swap theirs."""
+
+    def __init__(self) -> None:
+        self.cache: CompressedTensorsCache | None = None
+
+
+_current = _Current()
+
+
+def _proxy_class() -> type:
+    from compressed_tensors.modeling.kvcache import QuantizedKVCache  # Slow to import.
+
+    return QuantizedKVCache
+
+
+def _remember_cache(add_past_key_values: Callable[..., None]) -> Callable[..., None]:
+    def remember(proxy: Any, past_key_values: Any) -> None:
+        _current.cache = past_key_values if isinstance(past_key_values, CompressedTensorsCache) else None
+        add_past_key_values(proxy, past_key_values)
+
+    return remember
+
+
+def _skip_fake_quantization(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def update(proxy: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        cache = _current.cache
+        if cache is None:
+            return forward(proxy, key_states, value_states, *args, **kwargs)
+        _current.cache = proxy.past_key_values = None
+        attention = proxy.attn_module()
+        scheme = getattr(getattr(attention, "quantization_scheme", None), "input_activations", None)
+        quantizes = scheme is not None and getattr(attention, "quantization_enabled", True)
+        # The prompt is rounded as the proxy would have rounded it, so that its logits equal the plain model's.
+        return cache.update(key_states, value_states, *args, round_trip=quantizes, **kwargs)
+
+    return update
+
+
+PATCHES = (
+    Patch.of_method(_proxy_class, "add_past_key_values", _remember_cache),
+    Patch.of_method(_proxy_class, "forward", _skip_fake_quantization),
+)

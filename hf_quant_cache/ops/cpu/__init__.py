@@ -1,0 +1,50 @@
+"""The operations on the C kernels."""
+
+import importlib
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ..store import Span, Store, empty_attention_output, empty_history, with_contiguous_rows
+
+# After torch, so that both share one OpenMP runtime and its threads.
+_kernels = importlib.import_module(f"{__name__}._kernels")
+
+
+def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
+    _kernels.transfer(_place(store, span), _capsule(keys), _capsule(values), None, None)
+
+
+def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:
+    history = empty_history(store, span)
+    _kernels.transfer(_place(store, span), _capsule(keys), _capsule(values), *map(to_dlpack, history))
+    return history
+
+
+def attend(
+    store: Store, span: Span, query: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    output = empty_attention_output(store, query)
+    sinks = None if sinks is None else sinks.float()
+    place = _place(store, span)
+    _kernels.attend(place, _capsule(query), _capsule(mask), scale, softcap, _capsule(sinks), to_dlpack(output))
+    return output
+
+
+def _capsule(tensor: Tensor | None) -> object:
+    return None if tensor is None else to_dlpack(with_contiguous_rows(tensor))
+
+
+def _place(store: Store, span: Span) -> tuple:
+    keys, values = store.keys, store.values
+    return (
+        (to_dlpack(keys.codes), to_dlpack(keys.scales), keys.code_type.kernel_id, keys.width),
+        (to_dlpack(values.codes), to_dlpack(values.scales), values.code_type.kernel_id, values.width),
+        to_dlpack(span.end) if isinstance(span.end, Tensor) else span.end,
+        span.reach,
+        span.origin,
+        span.columns,
+        _capsule(span.table),
+        torch.get_num_threads(),
+    )

@@ -1,0 +1,141 @@
+"""The operations in plain torch: what the kernels are tested against, and the fallback where none is built."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import formats
+from .store import TILE, Plane, Span, Store, batch_size
+
+
+class Slots(NamedTuple):
+    """Where some positions of each sequence are stored. All are `[batch, tokens]`."""
+
+    page: Tensor
+    slot: Tensor
+    live: Tensor
+
+
+class Tokens(NamedTuple):
+    """Stored tokens in the logical layout."""
+
+    codes: Tensor  # int8 or float8 [batch, heads, tokens, width]
+    scale_words: Tensor | None  # int32 [batch, heads, tokens]; None with static scales
+
+
+def locate(store: Store, span: Span, positions: Tensor | None = None) -> Slots:
+    """Find `positions` (`[tokens]` or `[batch, tokens]`; by default the span's columns)."""
+    batch, end = batch_size(store, span), _ends(store, span)
+    if positions is None:
+        positions = span.origin + torch.arange(span.columns, device=store.device)
+    positions = positions.expand(batch, -1)
+    live = (positions >= end - span.reach) & (positions < end)
+    live &= (positions >= span.origin) & (positions < span.origin + span.columns)
+    if span.table is None:
+        page = torch.arange(batch, device=store.device)[:, None].expand_as(positions)
+    else:
+        entry = positions // store.page_tokens
+        page = span.table.gather(1, entry.clamp(0, span.table.shape[1] - 1)).long()
+        live &= (entry < span.table.shape[1]) & (page >= 0) & (page < store.pages)
+    return Slots(page.where(live, 0), positions % store.page_tokens, live)
+
+
+def read_tokens(store: Store, slots: Slots) -> tuple[Tokens, Tokens]:
+    def read(plane: Plane, rows: Tensor) -> Tokens:
+        index = (slots.page, slice(None), slots.slot // TILE, slots.slot % TILE)
+        codes = rows[index][..., : plane.width].transpose(1, 2).contiguous().view(plane.code_type.dtype)
+        return Tokens(codes, plane.scales[index].transpose(1, 2).contiguous() if plane.is_dynamic else None)
+
+    key_rows, value_rows = _token_rows(store)
+    return read(store.keys, key_rows), read(store.values, value_rows)
+
+
+def write_tokens(store: Store, slots: Slots, keys: Tokens, values: Tokens) -> None:
+    slot = slots.slot[slots.live]
+    index = (slots.page[slots.live], slice(None), slot // TILE, slot % TILE)
+    for plane, rows, tokens in zip((store.keys, store.values), _token_rows(store), (keys, values), strict=True):
+        codes = tokens.codes.view(torch.uint8).transpose(1, 2)[slots.live]  # [live, heads, width]
+        rows[index] = torch.nn.functional.pad(codes, (0, plane.padded_width - plane.width))
+        if tokens.scale_words is not None:
+            plane.scales[index] = tokens.scale_words.transpose(1, 2)[slots.live]
+
+
+def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
+    positions = _ends(store, span) + torch.arange(-keys.shape[2], 0, device=store.device)
+    write_tokens(store, locate(store, span, positions), _quantize(store.keys, keys), _quantize(store.values, values))
+
+
+def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:
+    if keys is not None and values is not None:
+        append(store, span, keys, values)
+    return _history(store, locate(store, span), store.dtype)
+
+
+def attend(
+    store: Store, span: Span, query: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    slots = locate(store, span)
+    keys, values = _history(store, slots, torch.float32)
+    live = slots.live[:, None, None, :]
+    if mask is not None:
+        live = live & mask if mask.dtype == torch.bool else mask.where(live, -torch.inf)
+    return float_attention(query.float(), keys, values, live, scale, softcap, sinks).to(query.dtype)
+
+
+def float_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    """`ops.attend` over float `keys` and `values` `[batch, kv_heads, tokens, dim]`."""
+    batch, heads, steps, _ = query.shape
+    scores = query.reshape(batch, keys.shape[1], -1, query.shape[3]) @ keys.mT
+    scores = scores.view(batch, heads, steps, -1).float() * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    if mask is not None:
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.float().view(1, heads, 1, 1))
+    # A row that sees nothing gets zeros, as from SDPA.
+    weights = (scores - total.masked_fill(total == -torch.inf, 0.0)).exp().to(values.dtype)
+    output = weights.view(batch, keys.shape[1], -1, keys.shape[2]) @ values
+    return output.view(batch, heads, steps, -1).transpose(1, 2).contiguous()
+
+
+def _ends(store: Store, span: Span) -> Tensor:
+    return torch.as_tensor(span.end, device=store.device).view(-1, 1)
+
+
+def _token_rows(store: Store) -> tuple[Tensor, Tensor]:
+    """Views of both planes as `[pages, heads, tiles, TILE, padded_width]`."""
+    return store.keys.codes.unflatten(3, (TILE, -1)), store.values.codes.unflatten(3, (-1, TILE)).mT
+
+
+def _head_scales(plane: Plane, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    pairs = plane.scales.to(dtype)[:, :, None, None]  # [heads, 2, 1, 1]
+    return pairs[:, 0], pairs[:, 1]
+
+
+def _quantize(plane: Plane, states: Tensor) -> Tokens:
+    states = states.detach()
+    if not plane.is_dynamic:
+        return Tokens(formats.encode(states, *_head_scales(plane, states.dtype), plane.code_type), None)
+    scale, zero = formats.fit_token_scales(states.float(), plane.code_type)
+    codes = formats.encode(states.float(), scale, zero, plane.code_type)
+    return Tokens(codes, formats.pack_token_scales(scale, zero)[..., 0])
+
+
+def _history(store: Store, slots: Slots, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def decode(plane: Plane, tokens: Tokens) -> Tensor:
+        if tokens.scale_words is None:
+            states = formats.decode(tokens.codes, *_head_scales(plane, dtype))
+        else:
+            # The code nearest to the largest float may lie just above it.
+            largest = torch.finfo(dtype).max
+            states = formats.decode(tokens.codes, *formats.unpack_token_scales(tokens.scale_words[..., None]))
+            states = states.clamp(-largest, largest).to(dtype)
+        return states.where(slots.live[:, None, :, None], 0.0)
+
+    keys, values = read_tokens(store, slots)
+    return decode(store.keys, keys), decode(store.values, values)

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # OpenMP threads of several workers spin against each other.
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+class Backend:
+    """A backend under test, and the device that its tensors belong on."""
+
+    def __init__(self, name):
+        self.name = "cpu" if name == "portable" else name
+        self.device = "cuda" if name == "triton" and HAS_GPU else "cpu"
+        self.is_interpreted = name == "triton" and not HAS_GPU
+
+
+def _use_backend(name, monkeypatch):
+    backend = Backend(name)
+    if name == "triton":
+        pytest.importorskip("triton")
+    if name in ("cpu", "portable") or backend.device == "cuda":
+        monkeypatch.delenv("HF_QUANT_CACHE_BACKEND", raising=False)  # These must be what the device gets unasked.
+    else:
+        monkeypatch.setenv("HF_QUANT_CACHE_BACKEND", name)
+    if name != "portable":
+        yield backend
+        return
+    from hf_quant_cache.ops.cpu import _kernels
+
+    _kernels.use_portable(True)
+    assert _kernels.build_name() == "portable"
+    yield backend
+    _kernels.use_portable(False)
+
+
+@pytest.fixture(params=["reference", "cpu", "portable", "triton"])
+def backend(request, monkeypatch):
+    """Every backend; Triton in its interpreter where there is no GPU."""
+    yield from _use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+def native(request, monkeypatch):
+    """The backends that users run."""
+    yield from _use_backend(request.param, monkeypatch)
