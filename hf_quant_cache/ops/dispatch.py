@@ -6,7 +6,17 @@ from torch import Tensor
 from ..formats import MODEL_DTYPES, Scheme
 from . import traced
 from .backends import choose_backend, kernels
-from .store import CAPACITY_STEP, MAX_ATTENTION_WIDTH, TICKETS, TILE, Span, Store, allocate_plane, batch_size
+from .store import (
+    CAPACITY_STEP,
+    MAX_ATTENTION_WIDTH,
+    POSITION_LIMIT,
+    TICKETS,
+    TILE,
+    Span,
+    Store,
+    allocate_plane,
+    batch_size,
+)
 
 
 def allocate(schemes: tuple[Scheme, Scheme], keys: Tensor, values: Tensor, pages: int, page_tokens: int) -> Store:
@@ -127,8 +137,8 @@ def check_states(store: Store, batch: int, keys: Tensor, values: Tensor) -> None
 
 def _check_span(store: Store, span: Span) -> None:
     end, reach, origin, columns, table = span
-    if reach < 0 or origin < 0 or columns < 0:
-        raise ValueError("A span's reach, origin and columns cannot be negative.")
+    if reach < 0 or origin < 0 or columns < 0 or reach + origin + columns >= POSITION_LIMIT:
+        raise ValueError(f"A span's reach, origin and columns must be positive, and below {POSITION_LIMIT} together.")
     if table is None:
         if store.page_tokens % CAPACITY_STEP or min(reach, columns) > store.page_tokens:
             raise ValueError(f"Without a block table, a page must be a multiple of {CAPACITY_STEP} and hold the span.")

@@ -13,6 +13,7 @@ CAPACITY_STEP = 128  # A ring's size is a multiple of this, so that no kernel bl
 MAX_WIDTH = 512
 MAX_ATTENTION_WIDTH = 256
 TICKETS = 2048
+POSITION_LIMIT = 2**30  # Triton counts positions in int32.
 
 
 class Plane(NamedTuple):

@@ -1,0 +1,1 @@
+"""Benchmarks: whole decode steps, the attention kernel alone, and what the GPU kernels compile to."""

@@ -1,0 +1,78 @@
+"""Chooses the attention kernel's tiling and grid. Neither depends on a length that lives on the device."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..store import TICKETS, Span, Store, empty_attention_output, with_contiguous_rows
+from .attention import attention_kernel
+from .launch import Call, Device, Layout, describe, layout_of, place_arguments, power_of_two
+
+
+class Tiling(NamedTuple):
+    group: int  # Query heads per KV head.
+    rows: int  # Query rows per program: at least the 16 of a matrix instruction.
+    live_rows: int  # A power of two that covers those of them which exist.
+    mask_has_rows: bool
+    block: int  # Tokens per loop iteration.
+    min_blocks: int  # Per split: a shorter one costs more to merge than it saves.
+    merge_splits: int  # Splits per iteration of the merge.
+    stages: int
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    warps: int
+    programs: int  # How many the device should get in all.
+
+
+@cache
+def plan_for(layout: Layout, device: Device, group: int, steps: int, mask_has_rows: bool) -> Plan:
+    live_rows = min(power_of_two(group * steps), 32)
+    merge_splits = max(8192 // (live_rows * layout.value_span), 1)
+    tiling = Tiling(group, max(live_rows, 16), live_rows, mask_has_rows, 64, 2, min(merge_splits, 32), 3)
+    return Plan(tiling, 4, 4 * device.multiprocessors)
+
+
+def attend(
+    store: Store, span: Span, query: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    output = empty_attention_output(store, query)
+    if output.numel():
+        attention_call(describe(query.device), store, span, query, mask, scale, softcap, sinks, output).run(
+            query.device
+        )
+    return output
+
+
+def attention_call(
+    device: Device,
+    store: Store,
+    span: Span,
+    query: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+    output: Tensor,
+) -> Call:
+    layout = layout_of(store, span, device)
+    query = with_contiguous_rows(query)
+    batch, query_heads, steps, _ = query.shape
+    mask_strides = [0, 0, 0]
+    if mask is not None:
+        mask = with_contiguous_rows(mask)
+        mask_strides = [stride * (size > 1) for size, stride in zip(mask.shape[:3], mask.stride(), strict=False)]
+    tiling, warps, wanted = plan_for(layout, device, query_heads // layout.heads, steps, any(mask_strides[1:]))
+
+    programs = batch * layout.heads * -(-tiling.group * steps // tiling.rows)
+    useful_splits = -(-min(span.reach, span.columns) // (tiling.block * tiling.min_blocks))
+    splits = max(min(wanted // programs, useful_splits), 1) if programs <= TICKETS else 1
+    slots = programs * splits * tiling.live_rows if splits > 1 else 1
+    partials = query.new_empty(slots * (layout.value_span + 2), dtype=torch.float32)
+    inputs = (query, *query.stride()[:3], mask, *mask_strides, None if sinks is None else with_contiguous_rows(sinks))
+    rest = (output, partials, store.tickets, steps, scale, softcap or None, layout, tiling)
+    arguments = (*place_arguments(store, span), *inputs, *rest)
+    return Call(attention_kernel, (programs, splits, 1), arguments, {"num_warps": warps})

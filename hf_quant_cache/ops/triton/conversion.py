@@ -1,0 +1,125 @@
+"""Conversions between codes and floats.
+
+Rounding is spelled out in integer operations: not every GPU converts fp8, and Triton's interpreter rounds wrongly.
+"""
+
+import triton
+import triton.language as tl
+
+from ... import formats
+
+INT8 = tl.constexpr(formats.INT8.kernel_id)
+E4M3 = tl.constexpr(formats.E4M3.kernel_id)
+
+# How codes become float16. Left to itself the compiler converts one element at a time, slower than memory delivers.
+PLAIN_BITS = tl.constexpr(0)  # Any target.
+PACKED_BITS = tl.constexpr(1)  # NVIDIA: the same bit operations, four codes at a time.
+PACKED_FP8 = tl.constexpr(2)  # NVIDIA from sm_89, which converts e4m3 in hardware.
+
+# Adding this leaves a float's nearest integer, ties to even, in its low bits.
+ROUNDER = tl.constexpr(12582912.0)
+
+# Four codes in $2 become two pairs of float16 in $0 and $1.
+# int8: a byte under the exponent of 1024 is 1024 + byte, and flipping the sign bit makes the byte code + 128.
+_INT8_PTX = tl.constexpr("""{ .reg .b32 u, a, b, c; xor.b32 u, $2, 0x80808080; mov.b32 c, 0x64806480;
+prmt.b32 a, u, 0x64, 0x4140; prmt.b32 b, u, 0x64, 0x4342; sub.f16x2 $0, a, c; sub.f16x2 $1, b, c; }""")
+_E4M3_BITS_PTX = tl.constexpr("""{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2;
+shl.b32 a, a, 7; shl.b32 b, b, 7; and.b32 $0, a, 0xBF80BF80; and.b32 $1, b, 0xBF80BF80; }""")
+_E4M3_PTX = tl.constexpr("""{ .reg .b16 a, b; mov.b32 {a, b}, $2;
+cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }""")
+_E4M3_FINITE_PTX = tl.constexpr("""{ .reg .b16 a, b; .reg .b32 x, y, top; mov.b32 {a, b}, $2; mov.b32 top, 0x5F005F00;
+cvt.rn.f16x2.e4m3x2 x, a; cvt.rn.f16x2.e4m3x2 y, b; min.f16x2 $0, x, top; min.f16x2 $1, y, top; }""")
+_E5M2_PTX = tl.constexpr("{ prmt.b32 $0, $2, 0, 0x1404; prmt.b32 $1, $2, 0, 0x3424; }")
+_E5M2_FINITE_PTX = tl.constexpr("""{ .reg .b32 a, b, top, low; mov.b32 top, 0x7B007B00; mov.b32 low, 0xFB00FB00;
+prmt.b32 a, $2, 0, 0x1404; prmt.b32 b, $2, 0, 0x3424; min.f16x2 a, a, top; min.f16x2 b, b, top;
+max.f16x2 $0, a, low; max.f16x2 $1, b, low; }""")
+
+
+@triton.jit
+def _packed(codes, PTX: tl.constexpr):
+    return tl.inline_asm_elementwise(PTX, "=r,=r,r", [codes], dtype=tl.float16, is_pure=True, pack=4)
+
+
+@triton.jit
+def codes_as_half(codes, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.constexpr):
+    """uint8 codes as float16, in units of `half_unit`. With FINITE, bytes that are no code read as finite too."""
+    if METHOD == PLAIN_BITS:
+        wide = codes.to(tl.uint16)
+        if TYPE == INT8:
+            half = (wide ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
+        elif TYPE == E4M3:
+            half = ((wide + (wide & 0x80)) << 7).to(tl.float16, bitcast=True)
+        else:
+            if FINITE:
+                wide = tl.where((wide & 0x7C) == 0x7C, wide & 0x80, wide)
+            half = (wide << 8).to(tl.float16, bitcast=True)
+    elif TYPE == INT8:
+        half = _packed(codes, _INT8_PTX)
+    elif TYPE == E4M3 and METHOD == PACKED_BITS:
+        half = _packed(codes, _E4M3_BITS_PTX)
+    elif TYPE == E4M3:
+        half = _packed(codes, _E4M3_FINITE_PTX if FINITE else _E4M3_PTX)
+    else:
+        half = _packed(codes, _E5M2_FINITE_PTX if FINITE else _E5M2_PTX)
+    return half
+
+
+@triton.jit
+def half_unit(TYPE: tl.constexpr, METHOD: tl.constexpr):
+    """Shifted into a float16, which has one more exponent bit, an e4m3 code is 256 times too small."""
+    return 256.0 if TYPE == E4M3 and METHOD != PACKED_FP8 else 1.0
+
+
+@triton.jit
+def round_to(x, DTYPE: tl.constexpr):
+    """float32 `x`, rounded to what DTYPE can hold."""
+    if DTYPE == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, rounded, x)
+    else:
+        x = x.to(DTYPE).to(tl.float32)
+    return x
+
+
+@triton.jit
+def to_codes(x, TYPE: tl.constexpr):
+    """float32 to uint8 codes, saturating. NaN becomes code 0."""
+    x = tl.where(x == x, x, 0.0)
+    if TYPE == INT8:
+        bits = (tl.minimum(tl.maximum(x, -128.0), 127.0) + ROUNDER).to(tl.uint32, bitcast=True)
+    else:
+        DROPPED: tl.constexpr = 20 if TYPE == E4M3 else 21
+        BIAS: tl.constexpr = 7 if TYPE == E4M3 else 15
+        SMALLEST_NORMAL: tl.constexpr = 2.0 ** (1 - BIAS)
+        magnitude = tl.minimum(tl.abs(x), 448.0 if TYPE == E4M3 else 57344.0)
+        raw = magnitude.to(tl.uint32, bitcast=True)
+        normal = (raw + ((1 << (DROPPED - 1)) - 1) + ((raw >> DROPPED) & 1) - ((127 - BIAS) << 23)) >> DROPPED
+        subnormal = (magnitude * ((1 << (23 - DROPPED)) / SMALLEST_NORMAL) + ROUNDER).to(tl.uint32, bitcast=True)
+        bits = tl.where(magnitude < SMALLEST_NORMAL, subnormal, normal)
+        bits |= (x.to(tl.uint32, bitcast=True) >> 24) & 0x80
+    return bits.to(tl.uint8)
+
+
+@triton.jit
+def fit_token_scales(x, TYPE: tl.constexpr):
+    """`formats.fit_token_scales` of float32 `[tokens, width]`, packed into int32 `[tokens]`."""
+    magnitude = tl.where(x == x, tl.abs(x), float("inf"))
+    largest = tl.max(magnitude, 1)
+    if TYPE == INT8:
+        low, high = tl.minimum(tl.min(x, 1), 0.0), tl.maximum(tl.max(x, 1), 0.0)
+        scale = (high * 0.5 - low * 0.5) * (2.0 / 255)
+    else:
+        scale = largest * (1.0 / 448 if TYPE == E4M3 else 1.0 / 57344)
+    words = (tl.maximum(scale, 2.0**-80).to(tl.int32, bitcast=True) + 256) & -256
+    if TYPE == INT8:
+        zero = (-128.0 - tl.div_rn(low, words.to(tl.float32, bitcast=True))) + ROUNDER
+        words |= zero.to(tl.int32, bitcast=True) & 255
+    return tl.where(largest < float("inf"), words, 0x7FC00000)
+
+
+@triton.jit
+def unpack_token_scales(words):
+    """The scale and the zero point. The latter avoids the slow integer-to-float instruction."""
+    zero = ((words & 255) ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
+    return (words & -256).to(tl.float32, bitcast=True), zero

@@ -1,0 +1,100 @@
+"""What the launchers share: facts about the device, and the arguments that describe a store and a span."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from ..store import POSITION_LIMIT, Span, Store
+from .conversion import PACKED_BITS, PACKED_FP8, PLAIN_BITS
+
+# These change from step to step, and must not cause a compilation.
+PLACE_NUMBERS = ["end", "ends_step", "reach", "origin", "columns", "pages", "page_tiles", "table_width"]
+
+
+class Device(NamedTuple):
+    multiprocessors: int
+    shared_memory: int  # Bytes per multiprocessor.
+    conversion: int  # One of the methods in `conversion`.
+
+
+def conversion_for(capability: int | None) -> int:
+    """For an NVIDIA compute capability such as 90, or None for any other target."""
+    if capability is None or capability < 80:
+        return PLAIN_BITS.value
+    return PACKED_FP8.value if capability >= 89 else PACKED_BITS.value
+
+
+@cache
+def describe(device: torch.device) -> Device:
+    if triton.knobs.runtime.interpret:
+        return Device(2, 228 << 10, conversion_for(None))
+    if device.type != "cuda":
+        raise ValueError(f"The Triton kernels need a GPU, or TRITON_INTERPRET=1, but the cache is on {device}.")
+    properties = torch.cuda.get_device_properties(device)
+    capability = None if torch.version.hip else 10 * properties.major + properties.minor
+    shared_memory = getattr(properties, "shared_memory_per_multiprocessor", 64 << 10)
+    return Device(properties.multi_processor_count, shared_memory, conversion_for(capability))
+
+
+class Call(NamedTuple):
+    """A kernel launch that is ready to run, or to be compiled for another target."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def run(self, device: torch.device) -> None:
+        if 0 in self.grid:
+            return
+        # Triton launches on the current device, which under `device_map` need not be the layer's.
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self.run(device)
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def place_arguments(store: Store, span: Span) -> tuple[Any, ...]:
+    keys, values = store.keys, store.values
+    pages, _, page_tiles, _ = keys.codes.shape
+    end = span.end
+    ends = (0, end, end.ndim) if isinstance(end, Tensor) else (min(max(end, 0), POSITION_LIMIT), None, 0)
+    table = (None, 0) if span.table is None else (span.table, span.table.shape[1])
+    return (keys.codes, keys.scales, values.codes, values.scales, *ends, *span[1:4], pages, page_tiles, *table)
+
+
+class Layout(NamedTuple):
+    """The compile-time facts of a store, as one argument: each costs time at every launch."""
+
+    heads: int
+    page_tiles: int  # With a block table; else 0.
+    key_type: int
+    key_width: int
+    key_span: int  # The width, rounded up to a power of two.
+    value_type: int
+    value_width: int
+    value_span: int
+    conversion: int
+
+
+def layout_of(store: Store, span: Span, device: Device) -> Layout:
+    keys, values = store.keys, store.values
+    _, heads, page_tiles, _ = keys.codes.shape
+    return Layout(
+        heads,
+        0 if span.table is None else page_tiles,
+        keys.code_type.kernel_id,
+        keys.width,
+        max(power_of_two(keys.width), 32),
+        values.code_type.kernel_id,
+        values.width,
+        max(power_of_two(values.width), 32),
+        device.conversion,
+    )
+
+
+def power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
