@@ -2,8 +2,10 @@
 
 from . import integration, ops
 from .cache import CompressedTensorsCache
+from .calibration import calibrate
 from .config import CompressedTensorsQuantizedCacheConfig
+from .evaluation import evaluate
 
-__all__ = ["CompressedTensorsCache", "ops", "CompressedTensorsQuantizedCacheConfig"]
+__all__ = ["CompressedTensorsCache", "CompressedTensorsQuantizedCacheConfig", "calibrate", "evaluate", "ops"]
 
 integration.install()

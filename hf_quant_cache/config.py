@@ -2,16 +2,21 @@
 
 import math
 import os
+import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from transformers import PreTrainedConfig
 
-from .checkpoint import CheckpointFiles, read_scheme
+from .checkpoint import CheckpointFiles, protect_source, read_scheme, write_checkpoint, write_scales
 from .formats import Scheme, code_type_named
 from .layer_specs import LayerSpec, layer_specs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 BACKEND = "compressed-tensors"
 
@@ -82,6 +87,31 @@ class CompressedTensorsQuantizedCacheConfig:
         """Plain data that `generate` accepts as its `cache_config`."""
         return {"backend": BACKEND} | {field.name: _as_lists(getattr(self, field.name)) for field in fields(self)}
 
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        model: "str | os.PathLike[str] | PreTrainedModel | None" = None,
+        *,
+        overwrite: bool = False,
+        **hub_arguments: Any,
+    ) -> None:
+        """Write the scales alone, as `kv_cache_config.json`, or a whole compressed-tensors checkpoint of `model`.
+
+        `model` is a hub id or a folder, whose weights and tokenizer are copied as they are, or a loaded model.
+        `from_pretrained` reads either output. `hub_arguments` are the same as there.
+        """
+        folder = Path(folder).expanduser()
+        if model is None:
+            write_scales(self.to_dict(), folder, overwrite)
+        elif isinstance(model, str | os.PathLike):
+            write_checkpoint(self.to_dict(), CheckpointFiles(model, **hub_arguments), folder, overwrite)
+        else:
+            if os.path.isdir(model.name_or_path):
+                protect_source(Path(model.name_or_path), folder)
+            with tempfile.TemporaryDirectory() as saved:
+                model.save_pretrained(saved)
+                write_checkpoint(self.to_dict(), CheckpointFiles(saved), folder, overwrite)
+
     @property
     def is_dynamic(self) -> bool:
         return self.key_scales is None
@@ -96,9 +126,11 @@ class CompressedTensorsQuantizedCacheConfig:
                 f"The cache config has no scales for layer {layer}: it was made for another model. "
                 "Load this model's own scales, or use `CompressedTensorsQuantizedCacheConfig.dynamic()`."
             )
-        return (
-            Scheme(code_type, self.key_scales[layer], self.key_zero_points and self.key_zero_points[layer]),
-            Scheme(code_type, self.value_scales[layer], self.value_zero_points and self.value_zero_points[layer]),
+        key_zeros, value_zeros = (
+            rows[layer] if rows else None for rows in (self.key_zero_points, self.value_zero_points)
+        )
+        return Scheme(code_type, self.key_scales[layer], key_zeros), Scheme(
+            code_type, self.value_scales[layer], value_zeros
         )
 
     def _check_side(self, side: str, scales: PerLayer | None, zero_points: PerLayer | None) -> None:

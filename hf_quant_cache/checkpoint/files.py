@@ -46,7 +46,7 @@ class CheckpointFiles:
             raise ValueError(f"{self.source!r} is not a folder. Pass the checkpoint's folder, or a hub id.")
         self._subfolder = subfolder or ""
         local = Path(self.source).expanduser()
-        self._folder = local / self._subfolder if local.is_dir() else None
+        self.folder = local / self._subfolder if local.is_dir() else None
         self._hub: dict[str, Any] = {
             "revision": revision,
             "token": token,
@@ -77,7 +77,7 @@ class CheckpointFiles:
     @cached_property
     def index(self) -> dict[str, Any] | None:
         # transformers ignores an index that lies beside a single file of weights.
-        if self._folder is not None and (self._folder / WEIGHTS).is_file():
+        if self.folder is not None and (self.folder / WEIGHTS).is_file():
             return None
         return self.json(WEIGHTS_INDEX, MAX_INDEX_BYTES)
 
@@ -86,8 +86,8 @@ class CheckpointFiles:
         """The file that holds each tensor."""
         if self.index is None:
             shards = [WEIGHTS]
-            if self._folder is not None and not (self._folder / WEIGHTS).is_file():
-                shards = sorted(path.name for path in self._folder.glob("*.safetensors")) or shards
+            if self.folder is not None and not (self.folder / WEIGHTS).is_file():
+                shards = sorted(path.name for path in self.folder.glob("*.safetensors")) or shards
             return {name: shard for shard in shards for name in self.open(shard).names}
         weight_map = self.index.get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
@@ -114,8 +114,8 @@ class CheckpointFiles:
 
     def download(self, patterns: Iterable[str]) -> Path:
         """A local folder that holds every file which matches one of the patterns."""
-        if self._folder is not None:
-            return self._folder
+        if self.folder is not None:
+            return self.folder
         allowed = [str(PurePosixPath(self._subfolder, pattern)) for pattern in patterns]
         return Path(str(snapshot_download(self.source, allow_patterns=allowed, **self._hub)), self._subfolder)
 
@@ -129,7 +129,7 @@ class CheckpointFiles:
 
     def _open_remotely(self, shard: str) -> SafetensorsFile | None:
         """None where the whole file is at hand, or is the better thing to fetch."""
-        if self._folder is not None or self._hub["local_files_only"]:
+        if self.folder is not None or self._hub["local_files_only"]:
             return None
         if not self._hub["force_download"] and self._path(shard, local_files_only=True):
             return None
@@ -144,8 +144,8 @@ class CheckpointFiles:
             return None
 
     def _path(self, name: str, **overrides: Any) -> Path | None:
-        if self._folder is not None:
-            return self._folder / name if (self._folder / name).is_file() else None
+        if self.folder is not None:
+            return self.folder / name if (self.folder / name).is_file() else None
         try:
             path = Path(hf_hub_download(self.source, name, **self.hub_arguments | overrides))
         except EntryNotFoundError:

@@ -26,10 +26,6 @@ _BEFORE_ROPE = (
 _SIDES = {"k": "key", "v": "value"}
 
 
-class NoSchemeError(ValueError):
-    """The checkpoint is sound, but says nothing about its cache."""
-
-
 @dataclass(frozen=True)
 class StoredScheme:
     producer: str
@@ -53,7 +49,7 @@ def read_scheme(files: CheckpointFiles, trust_remote_code: bool = False) -> Stor
             f"Found neither {MODEL_CONFIG} nor {OWN_FILE} in {files.source}. "
             "Check the path or the hub id, the subfolder and, for files that are not cached, the connection."
         )
-    raise NoSchemeError(f"{files.source} has no KV cache scheme (`kv_cache_scheme`, `k_scale`, `v_scale`). {_WAY_OUT}")
+    raise ValueError(f"{files.source} has no KV cache scheme (`kv_cache_scheme`, `k_scale`, `v_scale`). {_WAY_OUT}")
 
 
 def declared_scheme(files: CheckpointFiles, config: dict[str, Any]) -> tuple[Producer, Declaration] | None:

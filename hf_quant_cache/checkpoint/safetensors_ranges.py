@@ -35,8 +35,8 @@ class SafetensorsFile:
             self._spans = {name: range(*entry["data_offsets"]) for name, entry in self._entries.items()}
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise self._damaged("its header is not a table of tensors") from error
-        expected = self._data_start + max((span.stop for span in self._spans.values()), default=0)
-        if expected != file.size:
+        self.data_bytes = max((span.stop for span in self._spans.values()), default=0)
+        if (expected := self._data_start + self.data_bytes) != file.size:
             raise self._damaged(f"its header describes {expected:,} bytes and it has {file.size:,}")
 
     @property

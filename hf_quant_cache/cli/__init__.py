@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-COMMANDS: dict[str, ModuleType] = {}
+from . import calibrate, evaluate, inspect
+
+COMMANDS: dict[str, ModuleType] = {"inspect": inspect, "calibrate": calibrate, "evaluate": evaluate}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,102 @@
+"""Watch the cache while a model reads, then fit scales to what it received."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from ..config import CompressedTensorsQuantizedCacheConfig
+from ..formats import code_type_named
+from ..layer_specs import layer_specs
+from ..texts import Feed, Texts, check_positive, measuring, read_texts, token_windows, window_length, with_progress
+from .histogram import Histogram
+from .ranges import least_error, min_max
+from .sampling import sampled_windows
+
+STRATEGIES = ("attn_head", "tensor")
+METHODS = {"minmax": min_max, "mse": least_error}
+SAMPLED_TOKENS = 8192
+
+Histograms = dict[tuple[str, int], Histogram]  # By side and layer.
+
+
+def calibrate(
+    model: PreTrainedModel,
+    tokenizer: Any,
+    texts: Texts | None = None,
+    dtype: str = "fp8",
+    strategy: str = "attn_head",
+    *,
+    symmetric: bool = True,
+    method: str = "mse",
+    column: str | None = None,
+    max_length: int = 512,
+    max_tokens: int | None = None,
+    progress: bool = True,
+) -> CompressedTensorsQuantizedCacheConfig:
+    """Fit static scales to the keys and values that `model` caches while it reads `texts`.
+
+    Args:
+        texts: strings, chats (lists of messages) or data set rows, or the path of a `.txt` or `.jsonl` file.
+            With None, the model samples 8,192 tokens of its own, or `max_tokens`.
+        dtype: "int8", "fp8" or "fp8_e5m2".
+        strategy: "attn_head" for a scale per KV head, "tensor" for one per layer.
+        symmetric: False adds zero points.
+        method: "minmax" covers every value seen. "mse" takes the range with the least squared error.
+        column: the column of a row that holds its text. By default "text", else "messages".
+        max_length: a longer text is read as several windows of this many tokens.
+        max_tokens: stop after this many tokens. By default all of `texts` is read.
+        progress: show a progress bar.
+    """
+    code_type = code_type_named(dtype)
+    for name, choice, choices in (("strategy", strategy, STRATEGIES), ("method", method, tuple(METHODS))):
+        if choice not in choices:
+            raise ValueError(f"Unknown {name} {choice!r}. Choose one of: {', '.join(choices)}.")
+    check_positive(max_length=max_length, max_tokens=max_tokens)
+    histograms: Histograms = {}
+    with measuring(model):
+        length = window_length(model, max_length)
+        if texts is None:
+            max_tokens = max_tokens or SAMPLED_TOKENS
+            windows = sampled_windows(model, tokenizer, length, max_tokens)
+        else:
+            windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
+        for window in with_progress(windows, "Calibrating", max_tokens, progress):
+            feed = Feed(model, window[None])
+            cache = _ObservingCache(model, histograms, per_head=strategy == "attn_head")
+            feed.logits(feed.complete(cache), slice(None), last_only=True)
+            _check_observed(histograms, model)
+
+    layers = layer_specs(model.config)
+    count = max(len(layers), getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0))
+    fitted = {place: METHODS[method](histogram, code_type, symmetric) for place, histogram in histograms.items()}
+    fields: dict[str, Any] = {
+        f"{side}_{name}": [fitted[side, i][part].tolist() if (side, i) in fitted else () for i in range(count)]
+        for side in ("key", "value")
+        for part, name in enumerate(("scales",) if symmetric else ("scales", "zero_points"))
+    }
+    return CompressedTensorsQuantizedCacheConfig(dtype, layers=layers, **fields)
+
+
+class _ObservingCache(DynamicCache):
+    """Whatever a model does to its keys first (RoPE, a norm, a compression), this is where they end up."""
+
+    def __init__(self, model: PreTrainedModel, histograms: Histograms, per_head: bool) -> None:
+        super().__init__(config=model.config)
+        self._histograms, self._per_head = histograms, per_head
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        for side, states in (("key", key_states), ("value", value_states)):  # [batch, heads, tokens, dim]
+            rows = states.float().transpose(0, 1).reshape(states.shape[1] if self._per_head else 1, -1)
+            if (side, layer_idx) not in self._histograms:
+                self._histograms[side, layer_idx] = Histogram(len(rows), rows.device)
+            self._histograms[side, layer_idx].add(rows)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+
+def _check_observed(histograms: Histograms, model: PreTrainedModel) -> None:
+    if not histograms:
+        raise ValueError(f"{type(model).__name__} wrote no keys and values to its cache: there is nothing to scale.")
+    for (side, layer), histogram in histograms.items():
+        if not (histogram.high - histogram.low).isfinite().all():
+            raise ValueError(f"The {side}s of layer {layer} are not finite. Load the model in bfloat16 or float32.")

@@ -1,0 +1,16 @@
+"""Whether vLLM would use a checkpoint's KV scales. These are the rules of vLLM 0.35."""
+
+from .producers import Declaration
+
+
+def vllm_objection(declaration: Declaration | None) -> str | None:
+    """Why vLLM would refuse or ignore the scales, or None if it takes them."""
+    if declaration is None:
+        return "the scales are not in the checkpoint's state dict"
+    if declaration.dtype != "fp8":
+        return f"its cache is 8-bit float, not {declaration.dtype}"
+    if not declaration.symmetric:
+        return "it takes no zero points"
+    if declaration.strategy not in ("tensor", "attn_head"):
+        return f"it scales by 'tensor' or 'attn_head', not by {declaration.strategy!r}"
+    return None

@@ -1,0 +1,61 @@
+"""Fit static KV scales to a model, and write a checkpoint that has them."""
+
+import argparse
+from pathlib import Path
+
+from ..calibration import METHODS, STRATEGIES, calibrate
+from ..checkpoint import CheckpointFiles
+from ..checkpoint.export import Export, check_exportable
+from ..checkpoint.writing import check_destination
+from ..formats import CODE_TYPES
+from .models import add_model_arguments, load_model_and_tokenizer
+from .text_arguments import add_text_arguments, texts_from
+
+MAX_TOKENS = 65_536
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True, help="where to write")
+    parser.add_argument("--scales-only", action="store_true", help="write the scales without the weights")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier output")
+    parser.add_argument("--dtype", choices=CODE_TYPES, default="fp8", help="the cache's codes (default: %(default)s)")
+    parser.add_argument(
+        "--strategy",
+        choices=STRATEGIES,
+        default="attn_head",
+        help="a scale per head or per layer (default: %(default)s)",
+    )
+    parser.add_argument("--zero-points", action="store_true", help="fit zero points too")
+    parser.add_argument(
+        "--method",
+        choices=METHODS,
+        default="mse",
+        help="cover all values, or minimise the error (default: %(default)s)",
+    )
+    add_text_arguments(parser, required=False, split="train", max_tokens=f"{MAX_TOKENS}; with no texts, 8192 sampled")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Refuse what can be refused before the slow part.
+    source = None if arguments.scales_only else CheckpointFiles(arguments.model, revision=arguments.revision)
+    check_destination(arguments.output, arguments.overwrite, source)
+    if source is not None:
+        check_exportable(arguments.dtype)
+        Export(source)
+    texts = texts_from(arguments)
+
+    config = calibrate(
+        *load_model_and_tokenizer(arguments),
+        texts,
+        arguments.dtype,
+        arguments.strategy,
+        symmetric=not arguments.zero_points,
+        method=arguments.method,
+        max_length=arguments.max_length,
+        max_tokens=arguments.max_tokens or (None if texts is None else MAX_TOKENS),
+    )
+    model = None if arguments.scales_only else arguments.model
+    config.save_pretrained(arguments.output, model, overwrite=arguments.overwrite, revision=arguments.revision)
+    what = "scales" if arguments.scales_only else "scales and the model's weights"
+    print(f"Wrote {arguments.dtype} {what} to {arguments.output}")

@@ -1,0 +1,97 @@
+"""Show a checkpoint's KV scheme, its scales and the memory that it saves."""
+
+import argparse
+import json
+from typing import Any
+
+from ..checkpoint import CheckpointFiles, read_scheme
+from ..checkpoint.files import MODEL_CONFIG
+from ..checkpoint.geometry import read_geometry, text_section
+from ..checkpoint.vllm import vllm_objection
+from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from ..texts.tables import printable, table
+
+FORMAT_VERSION = 1
+_DYNAMIC_SCALE_BYTES = 4
+_COLUMNS = ("key_scales", "value_scales", "key_zero_points", "value_zero_points")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a local folder")
+    parser.add_argument("--revision", help="a hub branch, tag or commit")
+    parser.add_argument("--subfolder", help="the checkpoint's folder inside MODEL")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    facts = _facts(CheckpointFiles(arguments.model, revision=arguments.revision, subfolder=arguments.subfolder))
+    print(json.dumps(facts, indent=2) if arguments.json else _as_text(facts))
+
+
+def _facts(files: CheckpointFiles) -> dict[str, Any]:
+    stored = read_scheme(files)
+    config = Config.from_dict(stored.fields)
+    per_head = any(len(row) > 1 for row in config.key_scales or ())
+    declared = stored.declaration
+    objection = vllm_objection(declared)
+    return {
+        "format_version": FORMAT_VERSION,
+        "producer": stored.producer,
+        "dtype": config.dtype,
+        "dynamic": config.is_dynamic,
+        "strategy": declared.strategy
+        if declared
+        else "token"
+        if config.is_dynamic
+        else "attn_head"
+        if per_head
+        else "tensor",
+        "symmetric": declared.symmetric if declared else _is_symmetric(config),
+        "bytes_per_token": _bytes_per_token(files, config),
+        "vllm": {"accepted": objection is None, "reason": objection},
+        "warning": stored.warning,
+    } | {name: getattr(config, name) for name in _COLUMNS}
+
+
+def _is_symmetric(config: Config) -> bool:
+    return config.dtype != "int8" if config.is_dynamic else not (config.key_zero_points or config.value_zero_points)
+
+
+def _bytes_per_token(files: CheckpointFiles, config: Config) -> dict[str, int] | None:
+    """None for scales that lie in a folder without their model."""
+    if (model_config := files.json(MODEL_CONFIG)) is None:
+        return None
+    shapes = list(filter(None, read_geometry(files, model_config).shapes))
+    values = sum(shape.heads * (shape.key_width + shape.value_width) for shape in shapes)
+    scales = 2 * _DYNAMIC_SCALE_BYTES * sum(shape.heads for shape in shapes) if config.is_dynamic else 0
+    sections = (model_config, text_section(model_config))
+    dtype = next(filter(None, (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))), None)
+    return {"quantized": values + scales, "unquantized": values * (2 if dtype in ("bfloat16", "float16") else 4)}
+
+
+def _as_text(facts: dict[str, Any]) -> str:
+    sizes, vllm = facts["bytes_per_token"], facts["vllm"]
+    scheme = (
+        facts["dtype"],
+        "dynamic" if facts["dynamic"] else "static",
+        f"per {facts['strategy'].removeprefix('attn_')}",
+        "symmetric" if facts["symmetric"] else "with zero points",
+    )
+    summary = {
+        "Producer": facts["producer"],
+        "Scheme": ", ".join(scheme),
+        "Bytes per token": f"{sizes['quantized']:,} quantized, {sizes['unquantized']:,} unquantized"
+        if sizes
+        else f"unknown without the model's {MODEL_CONFIG}",
+        "vLLM": "accepts it" if vllm["accepted"] else f"does not accept it: {vllm['reason']}",
+        "Warning": facts["warning"],
+    }
+    lines = [f"{label:<17}{printable(text)}" for label, text in summary.items() if text]
+    if columns := [name for name in _COLUMNS if facts[name]]:
+        header = ["Layer", *(name.replace("_", " ").capitalize() for name in columns)]
+        rows = [
+            [str(layer), *(" ".join(f"{number:.4g}" for number in row) or "-" for row in cells)]
+            for layer, cells in enumerate(zip(*(facts[name] for name in columns), strict=True))
+        ]
+        lines += ["", table(header, rows, align=">".ljust(len(header), "<"))]
+    return "\n".join(lines)

@@ -1,0 +1,65 @@
+"""Run windows of tokens through a model and a cache of the caller's choice."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
+
+from .._compat import cache_argument_of
+
+
+@contextmanager
+def measuring(model: PreTrainedModel) -> Iterator[None]:
+    """No gradients, no dropout and no fake-quantized attention, until the block ends.
+
+    A checkpoint with a KV scheme loads with a hook that rounds K and V before any cache sees them.
+    """
+    if getattr(model, "main_input_name", None) != "input_ids" or not model.can_generate():
+        raise ValueError(
+            f"{type(model).__name__} does not generate text from text. Load a language model with its head."
+        )
+    with ExitStack() as restore, torch.no_grad():
+        for module in model.modules():
+            restore.callback(setattr, module, "training", module.training)
+            module.training = False
+            if hasattr(module, "kv_cache") and hasattr(module, "quantization_scheme"):
+                restore.callback(setattr, module, "quantization_enabled", getattr(module, "quantization_enabled", True))
+                module.quantization_enabled = False
+        yield
+
+
+class Feed:
+    """Windows of one length, as `tokens` `[batch, length]` for the decoder.
+
+    An encoder-decoder model reads the first half with its encoder, and continues with the second.
+    """
+
+    def __init__(self, model: PreTrainedModel, windows: Tensor) -> None:
+        if windows.max() >= model.get_input_embeddings().weight.shape[0]:
+            raise ValueError(f"Token {int(windows.max())} is not in the model's vocabulary. Use its own tokenizer.")
+        self._model = model
+        self.tokens = windows.to(model.device)
+        self._inputs: dict[str, Any] = {"use_cache": True}
+        if model.config.is_encoder_decoder:
+            source, target = self.tokens.tensor_split(2, dim=1)
+            self.tokens = torch.nn.functional.pad(target, (1, 0), value=model.generation_config.decoder_start_token_id)
+            self._inputs["encoder_outputs"] = model.get_encoder()(input_ids=source)
+
+    def complete(self, cache: Cache, cross_attention: Cache | None = None) -> Cache:
+        """The cache to pass to `logits`, given the one for self-attention."""
+        if not self._model.config.is_encoder_decoder:
+            return cache
+        return EncoderDecoderCache(cache, DynamicCache() if cross_attention is None else cross_attention)
+
+    def logits(self, cache: Cache, positions: slice, last_only: bool = False) -> Tensor:
+        """`[batch, positions, vocabulary]`. The cache must hold the tokens before `positions`."""
+        model = self._model
+        name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+        inputs = self._inputs | {name: self.tokens[:, positions], cache_argument_of(model): cache}
+        if last_only and "logits_to_keep" in inspect.signature(model.forward).parameters:
+            inputs["logits_to_keep"] = 1
+        return model(**inputs).logits

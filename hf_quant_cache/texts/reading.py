@@ -1,0 +1,90 @@
+"""Texts from a list, a `.txt` or `.jsonl` file, or the rows of a data set."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+Chat = list[dict[str, Any]]
+Texts = str | os.PathLike[str] | Iterable[Any]
+
+MAX_LINE_CHARACTERS = 2**24
+_DEFAULT_COLUMNS = ("text", "messages")
+# Undecodable bytes arrive as surrogates. NUL is what UTF-16 without a byte-order mark looks like.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_texts(texts: Texts, column: str | None = None) -> Iterator[str | Chat]:
+    """Each text, or each chat as a list of messages, one at a time. Blank ones are left out."""
+    if isinstance(texts, str | os.PathLike):
+        for _ in _file_texts(Path(texts), column):  # A bad last line should not cost a whole run.
+            pass
+        return _file_texts(Path(texts), column)
+    if isinstance(texts, Mapping):
+        raise ValueError(f"`texts` is a mapping with the keys {list(texts)}. Pass one split or one column of it.")
+    if not isinstance(texts, Iterable):
+        raise ValueError(f"`texts` must be a list, a data set or the path of a file, got {type(texts).__name__}.")
+    return filter(None, (_text(row, column, f"texts[{index}]") for index, row in enumerate(texts)))
+
+
+def _file_texts(path: Path, column: str | None) -> Iterator[str | Chat]:
+    suffix = path.suffix.lower()
+    if suffix not in (".txt", ".jsonl") or not os.path.isfile(path):
+        raise ValueError(f"{str(path)[:200]!r} is not a .txt or .jsonl file. In Python, a single text goes in a list.")
+    if suffix == ".txt" and column is not None:
+        raise ValueError(f"{path} is plain text, so it has no column {column!r}.")
+    for place, line in _lines(path):
+        if text := line if suffix == ".txt" else _text(_parsed(line, place), column, place):
+            yield text
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), start=1):
+            place = f"{path}, line {number}"
+            if len(line.removesuffix("\n")) > MAX_LINE_CHARACTERS:
+                raise ValueError(f"{place} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
+            if _NOT_TEXT.search(line):
+                raise ValueError(f"{place} is not UTF-8 text. Save the file again with the UTF-8 encoding.")
+            if line := line.strip():
+                yield place, line
+
+
+def _parsed(line: str, place: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place} is not valid JSON: {getattr(error, 'msg', error)}.") from error
+
+
+def _text(row: Any, column: str | None, place: str) -> str | Chat | None:
+    if isinstance(row, Mapping):
+        wanted = _DEFAULT_COLUMNS if column is None else (column,)
+        if (name := next((name for name in wanted if name in row), None)) is None:
+            raise ValueError(
+                f"{place} has no column {' or '.join(map(repr, wanted))}. Name one of its columns: {list(row)}."
+            )
+        row = row[name]
+    if row is None:
+        return None
+    if isinstance(row, str):
+        return _encodable(row, place) if row.strip() else None
+    if not isinstance(row, list | tuple) or not all(map(_is_message, row)):
+        raise ValueError(f"{place} must be a text, or a list of messages that each have a `role` and a `content`.")
+    _encodable(json.dumps(row, ensure_ascii=False, default=str), place)
+    return [dict(turn) for turn in row]
+
+
+def _is_message(turn: Any) -> bool:
+    return isinstance(turn, Mapping) and "role" in turn and ("content" in turn or "tool_calls" in turn)
+
+
+def _encodable(text: str, place: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{place} holds half of a surrogate pair, which is not a character.") from error
+    return text

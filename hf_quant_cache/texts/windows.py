@@ -1,0 +1,70 @@
+"""Cut texts into windows of tokens. A window is never padded, and never holds two texts."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+
+from .reading import Chat
+
+
+def check_positive(**numbers: int | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and (type(number) is not int or number < 1):
+            raise ValueError(f"`{name}` must be a positive integer, got {number!r}.")
+
+
+def window_length(model: PreTrainedModel, max_length: int) -> int:
+    if max_length < 2:
+        raise ValueError(f"`max_length` must be at least 2, got {max_length}.")
+    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return min(max_length, positions) if positions and positions > 0 else max_length
+
+
+def token_windows(texts: Iterable[str | Chat], tokenizer: Any, length: int, max_tokens: int | None) -> Iterator[Tensor]:
+    """Windows `[tokens]` of up to `length` tokens, and up to `max_tokens` in all."""
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A multimodal processor wraps one.
+    count = 0
+    for text in texts:
+        ids = _token_ids(text, tokenizer)
+        # Models that expect a BOS token fall apart without it, so each window gets its own.
+        prefix = ids[:1] if len(ids) > 1 and ids[0] == tokenizer.bos_token_id else []
+        for start in range(len(prefix), len(ids), length - len(prefix)):
+            window = (prefix + ids[start : start + length - len(prefix)])[: max_tokens and max_tokens - count]
+            count += len(window)
+            yield torch.tensor(window)
+            if count == max_tokens:
+                return
+    if not count:
+        raise ValueError("There is no text to read: the input is empty, or all of it is blank.")
+
+
+def in_batches(windows: Iterable[Tensor], max_count: int) -> Iterator[Tensor]:
+    """Batches `[windows, tokens]` of neighbours that have the same length, and so need no padding."""
+    for _, alike in groupby(windows, key=len):
+        while batch := list(islice(alike, max_count)):
+            yield torch.stack(batch)
+
+
+def with_progress(windows: Iterable[Tensor], title: str, total: int | None, show: bool) -> Iterator[Tensor]:
+    with tqdm(desc=title, total=total, unit=" tokens", disable=not show) as bar:
+        for window in windows:
+            yield window
+            bar.update(window.numel())
+
+
+def _token_ids(text: str | Chat, tokenizer: Any) -> list[int]:
+    if isinstance(text, str):
+        return tokenizer(text, verbose=False)["input_ids"]
+    if not tokenizer.chat_template:
+        raise ValueError("The texts hold chat messages, but this tokenizer has no chat template. Pass plain texts.")
+    try:
+        rendered = tokenizer.apply_chat_template(text, tokenize=False)
+    except (TemplateError, TypeError) as error:
+        raise ValueError(f"The model's chat template refuses the chat {str(text)[:100]}: {error}") from error
+    return tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,100 @@
+"""`from_pretrained` against a stand-in for the hub on the loopback interface."""
+
+import hashlib
+import re
+import threading
+from contextlib import suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache.checkpoint import files
+
+from .builders import KEY_SCALES, checkpoint, head_scales, scheme, sharded_checkpoint
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+WEIGHT = {"lm_head.weight": torch.zeros(2**16)}
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves `root/REVISION/NAME` as the file `NAME` of the model `org/model`."""
+
+    def do_GET(self):
+        hub = self.server
+        match = re.fullmatch(r"/org/model/resolve/(\w+)/(.+)", self.path)
+        branch = match and next((name for name, commit in COMMITS.items() if match[1] in (name, commit)), None)
+        if not branch or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        headers, file = {"X-Repo-Commit": COMMITS[branch]}, hub.root / branch / match[2]
+        if not file.is_file():
+            return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+        body = file.read_bytes()
+        headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+        span = hub.serves_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        body = body[int(span[1]) : int(span[2]) + 1] if span else body
+        if self.command == "GET":
+            hub.sent.append((match[2], len(body)))
+        return self.answer(206 if span else 200, headers, body)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.sent, server.token, server.serves_ranges = tmp_path, [], None, True
+        server.load = partial(Config.from_pretrained, "org/model", cache_dir=tmp_path / "cache", token=False)
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(files, "MAX_DOWNLOAD_BYTES", 2**16)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_files_that_hold_scales_are_fetched_and_then_work_offline(hub):
+    sharded_checkpoint(hub.root / "main", {"weights.safetensors": WEIGHT, "scales.safetensors": head_scales()})
+    with pytest.raises(ValueError, match="not cached"):
+        hub.load(local_files_only=True)
+    assert not hub.sent
+    assert hub.load().key_scales == KEY_SCALES
+    assert [name for name, _ in hub.sent] == ["config.json", "model.safetensors.index.json", "scales.safetensors"]
+    assert hub.load(local_files_only=True).key_scales == KEY_SCALES
+    assert len(hub.sent) == 3
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_large_file_is_read_by_range_where_the_server_can(hub, serves_ranges):
+    checkpoint(hub.root / "main", tensors=head_scales() | WEIGHT)
+    hub.serves_ranges = serves_ranges
+    assert hub.load().key_scales == KEY_SCALES
+    assert (sum(size for _, size in hub.sent) < 2000) == serves_ranges
+
+
+def test_revision_subfolder_and_token(hub):
+    checkpoint(hub.root / "main" / "kv" / "8bit")
+    checkpoint(hub.root / "v2" / "kv" / "8bit", scheme(type="int"), head_scales() | WEIGHT)
+    hub.token = "made-up"
+    with pytest.raises(ValueError, match="your token"):
+        hub.load(subfolder="kv/8bit")
+    assert hub.load(subfolder="kv/8bit", token="made-up").dtype == "fp8"
+    assert hub.load(subfolder="kv/8bit", token="made-up", revision="v2").dtype == "int8"

@@ -1,0 +1,65 @@
+import json
+import sys
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache import calibrate
+
+from ..calibration.subjects import saved_model, some_texts, tiny_tokenizer
+from .running import error_of, output_of
+
+TEXTS = some_texts(30, 12)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "train.jsonl").write_text("\n".join(json.dumps({"body": text}) for text in TEXTS))
+    return "calibrate", saved_model(tmp_path / "model"), "--device", "cpu", "--output", "out"
+
+
+def expected(texts, **options):
+    return calibrate(AutoModelForCausalLM.from_pretrained("model"), tiny_tokenizer(), texts, progress=False, **options)
+
+
+def test_by_default_it_samples_text_and_writes_a_checkpoint_for_vllm(command, capsys):
+    assert "to out" in output_of(capsys, *command, "--max-tokens", 64, "--max-length", 16)
+    assert Config.from_pretrained("out") == expected(None, max_tokens=64, max_length=16)
+    assert json.loads(output_of(capsys, "inspect", "out", "--json"))["vllm"]["accepted"]
+
+
+def test_every_option_reaches_the_function(command, capsys, tmp_path):
+    options = "--dtype int8 --strategy tensor --zero-points --method minmax --scales-only --join --column body"
+    output_of(capsys, *command, *options.split(), "--texts", "data/train.jsonl")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["kv_cache_config.json"]
+    assert Config.from_pretrained("out") == expected(
+        ["\n".join(TEXTS)], dtype="int8", strategy="tensor", symmetric=False, method="minmax"
+    )
+
+
+def test_a_data_set(command, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("datasets").config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    output_of(capsys, *command, "--dataset", "data", "--column", "body")
+    assert Config.from_pretrained("out") == expected(TEXTS)
+    assert "test" in error_of(capsys, *command, "--overwrite", "--dataset", "data", "--split", "test")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--texts data/train.jsonl", "line 1 has no column"),
+        ("--texts missing.txt", "missing.txt"),
+        ("--dataset data", "pip install 'hf-quant-cache[datasets]'"),
+        ("--dtype fp8_e5m2", "scales alone"),
+        ("--output data", "already exists"),
+        ("--output model --overwrite", "holds the source"),
+        ("--output data/train.jsonl/out", "not a folder"),
+    ],
+)
+def test_refusals_come_before_the_model_is_loaded(command, capsys, tmp_path, monkeypatch, options, cause):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert cause in error_of(capsys, *command, *options.split())
+    assert not (tmp_path / "out").exists()
