@@ -58,7 +58,7 @@ def calibrate(
         length = window_length(model, max_length)
         if texts is None:
             max_tokens = max_tokens or SAMPLED_TOKENS
-            windows = sampled_windows(model, tokenizer, length, max_tokens)
+            windows = sampled_windows(model, tokenizer, length, max_tokens, progress)
         else:
             windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
         for window in with_progress(windows, "Calibrating", max_tokens, progress):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import trange
 from transformers import DynamicCache, PreTrainedModel
 
 from .._compat import cache_argument_of
@@ -14,7 +15,9 @@ _SEQUENCES_AT_ONCE = 16
 _OPENING_TOKENS = 8192
 
 
-def sampled_windows(model: PreTrainedModel, tokenizer: Any, length: int, total: int) -> Iterator[Tensor]:
+def sampled_windows(
+    model: PreTrainedModel, tokenizer: Any, length: int, total: int, progress: bool
+) -> Iterator[Tensor]:
     """Windows `[tokens]` of `total` tokens in all, the same on every run.
 
     Not `generate`: a checkpoint's own settings there (greedy search, penalties, a cache) would narrow the text.
@@ -31,15 +34,17 @@ def sampled_windows(model: PreTrainedModel, tokenizer: Any, length: int, total: 
         count = min(_SEQUENCES_AT_ONCE, -(-total // length))
         chosen = openings[torch.randint(len(openings), (count,), generator=generator)]
         starts = torch.tensor([[*prefix, token] for token in chosen.tolist()])
-        for window in _continued(model, starts, min(length, total), generator):
+        for window in _continued(model, starts, min(length, total), generator, progress):
             yield window[:total]
             total -= len(window)
 
 
-def _continued(model: PreTrainedModel, tokens: Tensor, length: int, generator: torch.Generator) -> Tensor:
+def _continued(
+    model: PreTrainedModel, tokens: Tensor, length: int, generator: torch.Generator, progress: bool
+) -> Tensor:
     cache = {cache_argument_of(model): DynamicCache(config=model.config)}
     latest = tokens
-    while tokens.shape[1] < length:
+    for _ in trange(length - tokens.shape[1], desc="Sampling", unit=" steps", leave=False, disable=not progress):
         logits = model(input_ids=latest.to(model.device), use_cache=True, **cache).logits[:, -1]
         if not logits.isfinite().any(-1).all():
             raise ValueError("The model's logits are not finite. Load it in bfloat16 or float32.")

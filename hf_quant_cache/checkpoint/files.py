@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, is_offline_mode, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, httpx
 from torch import Tensor
 
 from .safetensors_ranges import RangedFile, SafetensorsFile
@@ -18,6 +18,8 @@ from .safetensors_ranges import RangedFile, SafetensorsFile
 MODEL_CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+OWN_FILE = "kv_cache_config.json"
+VLLM_FILE = "kv_cache_scales.json"
 
 MAX_CONFIG_BYTES = 16 * 2**20
 MAX_INDEX_BYTES = 128 * 2**20
@@ -42,10 +44,13 @@ class CheckpointFiles:
         force_download: bool = False,
     ) -> None:
         self.source = os.fspath(source)
-        if not self.source or os.path.isfile(self.source):
+        local = Path(self.source).expanduser()
+        self.named_file = None  # Set where the source is a file of scales, and not its folder.
+        if os.path.isfile(local) and local.name in (OWN_FILE, VLLM_FILE):
+            local, self.named_file = local.parent, local.name
+        if not self.source or os.path.isfile(local):
             raise ValueError(f"{self.source!r} is not a folder. Pass the checkpoint's folder, or a hub id.")
         self._subfolder = subfolder or ""
-        local = Path(self.source).expanduser()
         self.folder = local / self._subfolder if local.is_dir() else None
         self._hub: dict[str, Any] = {
             "revision": revision,
@@ -112,6 +117,13 @@ class CheckpointFiles:
             self._opened[shard] = self._open_remotely(shard) or self._open_on_disk(shard)
         return self._opened[shard]
 
+    def check_local_weights(self) -> None:
+        """Refuse a damaged folder in a sentence, before transformers trips over it."""
+        if self.folder is not None:
+            self.json(MODEL_CONFIG)
+            for shard in set(self.weight_map.values()):
+                self.open(shard)
+
     def download(self, patterns: Iterable[str]) -> Path:
         """A local folder that holds every file which matches one of the patterns."""
         if self.folder is not None:
@@ -123,7 +135,7 @@ class CheckpointFiles:
         if (path := self._path(shard)) is None:
             raise ValueError(
                 f"Cannot find {shard} in {self.source}. Only safetensors files are read, never pickled ones: "
-                "complete the download, or save the model again with transformers."
+                "check the connection, complete the download, or save the model again with transformers."
             )
         return SafetensorsFile(RangedFile(str(path), path.stat().st_size, partial(_read_local, path)))
 
@@ -140,7 +152,7 @@ class CheckpointFiles:
                 return None
             read = partial(_read_remote, url, build_hf_headers(token=self._hub["token"]))
             return SafetensorsFile(RangedFile(f"{shard} of {self.source}", size, read))
-        except (EntryNotFoundError, _RangesUnsupportedError):
+        except (httpx.HTTPError, EntryNotFoundError, _RangesUnsupportedError):
             return None
 
     def _path(self, name: str, **overrides: Any) -> Path | None:
@@ -168,8 +180,11 @@ def _read_local(path: Path, start: int, stop: int) -> bytes:
 
 def _read_remote(url: str, headers: dict[str, str], start: int, stop: int) -> bytes:
     headers = headers | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
-        hf_raise_for_status(response)
-        if response.status_code != 206:
-            raise _RangesUnsupportedError
-        return response.read()
+    try:
+        with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+            hf_raise_for_status(response)
+            if response.status_code != 206:
+                raise _RangesUnsupportedError
+            return response.read()
+    except httpx.TransportError as error:
+        raise ConnectionError(f"Cannot read {url}: {error}") from error

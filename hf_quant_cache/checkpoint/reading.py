@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ..formats import CODE_TYPES
-from .files import MODEL_CONFIG, CheckpointFiles
+from .files import MODEL_CONFIG, OWN_FILE, VLLM_FILE, CheckpointFiles
 from .geometry import Geometry, read_geometry, text_section
 from .producers import Declaration, Layout, Producer, find_declaration
-from .scale_files import OWN_FILE, VLLM_FILE, own_file_fields, vllm_file_fields
+from .scale_files import own_file_fields, vllm_file_fields
 from .tensor_names import attention_modules
 
 _WAY_OUT = (
@@ -36,9 +36,9 @@ class StoredScheme:
 
 def read_scheme(files: CheckpointFiles, trust_remote_code: bool = False) -> StoredScheme:
     config = files.json(MODEL_CONFIG)
-    if (own := files.json(OWN_FILE)) is not None:
+    if files.named_file != VLLM_FILE and (own := files.json(OWN_FILE)) is not None:
         return StoredScheme(f"hf-quant-cache ({OWN_FILE})", own_file_fields(own))
-    if config is not None and (found := declared_scheme(files, config)):
+    if files.named_file is None and config is not None and (found := declared_scheme(files, config)):
         _refuse_unsupported(found[1], files.source)
         return _read_declared(files, *found, read_geometry(files, config, trust_remote_code))
     if (vllm := files.json(VLLM_FILE)) is not None:
@@ -75,6 +75,8 @@ def declares_kv_scheme(model_config: PreTrainedConfig) -> bool:
         config = files.json(MODEL_CONFIG)
     except ValueError:  # The model was not loaded from files, or they have gone.
         return False
+    if files.folder is not None and any((files.folder / name).is_file() for name in (OWN_FILE, VLLM_FILE)):
+        return True
     return config is not None and declared_scheme(files, config) is not None
 
 

@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
+from .files import OWN_FILE, VLLM_FILE
 from .geometry import Geometry
 
-OWN_FILE = "kv_cache_config.json"
-VLLM_FILE = "kv_cache_scales.json"
 FORMAT_VERSION = 1
 
 _VLLM_DTYPES = {"float8_e4m3fn": "fp8", "fp8": "fp8", "fp8_e4m3": "fp8", "float8_e5m2": "fp8_e5m2"}

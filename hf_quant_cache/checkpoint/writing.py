@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .export import Export
-from .files import MODEL_CONFIG, WEIGHTS, WEIGHTS_INDEX, CheckpointFiles
+from .files import MODEL_CONFIG, OWN_FILE, VLLM_FILE, WEIGHTS, WEIGHTS_INDEX, CheckpointFiles
 from .producers import MODELOPT_CONFIG
-from .scale_files import OWN_FILE, VLLM_FILE, own_file_content
+from .scale_files import own_file_content
 from .staging import check_writable, staged
 
 SCALES_SHARD = "kv_scales.safetensors"

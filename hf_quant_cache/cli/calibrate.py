@@ -38,9 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     # Refuse what can be refused before the slow part.
-    source = None if arguments.scales_only else CheckpointFiles(arguments.model, revision=arguments.revision)
-    check_destination(arguments.output, arguments.overwrite, source)
-    if source is not None:
+    source = CheckpointFiles(arguments.model, revision=arguments.revision)
+    source.check_local_weights()
+    check_destination(arguments.output, arguments.overwrite, None if arguments.scales_only else source)
+    if not arguments.scales_only:
         check_exportable(arguments.dtype)
         Export(source)
     texts = texts_from(arguments)

@@ -1,5 +1,7 @@
 """Draw a report. The figure is built without pyplot, so it needs no display and leaves no global state."""
 
+import io
+
 import numpy as np
 
 from ..texts.tables import printable
@@ -17,9 +19,17 @@ except ImportError as error:
 _MARKERS = "osD^vP*X"
 
 
+class _NotebookFigure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Notebooks show a plain figure only once pyplot has been used."""
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
 def draw(report: Report) -> Figure:
     clipping = [result for result in report.results if result.clipped]
-    figure = Figure(figsize=(9, 3.6 + 2 * len(clipping)), layout="constrained")
+    figure = _NotebookFigure(figsize=(9, 3.6 + 2 * len(clipping)), layout="constrained")
     panels = figure.subfigures(1 + len(clipping), squeeze=False, height_ratios=[3.6] + [2] * len(clipping))[:, 0]
     _draw_divergence(panels[0].subplots(), report)
     shares = [share for result in clipping for row in result.clipped_keys + result.clipped_values for share in row]

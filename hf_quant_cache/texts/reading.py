@@ -13,8 +13,7 @@ Texts = str | os.PathLike[str] | Iterable[Any]
 
 MAX_LINE_CHARACTERS = 2**24
 _DEFAULT_COLUMNS = ("text", "messages")
-# Undecodable bytes arrive as surrogates. NUL is what UTF-16 without a byte-order mark looks like.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNDECODABLE = re.compile("[\udc80-\udcff]")  # How `surrogateescape` marks such a byte.
 
 
 def read_texts(texts: Texts, column: str | None = None) -> Iterator[str | Chat]:
@@ -47,8 +46,10 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
             place = f"{path}, line {number}"
             if len(line.removesuffix("\n")) > MAX_LINE_CHARACTERS:
                 raise ValueError(f"{place} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
-            if _NOT_TEXT.search(line):
+            if _UNDECODABLE.search(line):
                 raise ValueError(f"{place} is not UTF-8 text. Save the file again with the UTF-8 encoding.")
+            if "\0" in line:
+                raise ValueError(f"{place} holds a NUL byte, as UTF-16 and binary files do. Save it as UTF-8 text.")
             if line := line.strip():
                 yield place, line
 

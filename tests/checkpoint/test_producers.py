@@ -127,6 +127,21 @@ def test_vllm_ranks_become_heads(tmp_path, by_rank, expected):
     assert loaded.key_scales == loaded.value_scales == (expected, tuple(8 * scale for scale in expected))
 
 
+def test_a_file_of_scales_that_is_named_outranks_the_checkpoints_scheme(tmp_path):
+    content = {"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 0.5, "1": 0.25}}}}
+    write_json(checkpoint(tmp_path) / "kv_cache_scales.json", content)
+    assert Config.from_pretrained(tmp_path).key_scales == KEY_SCALES
+    assert Config.from_pretrained(tmp_path / "kv_cache_scales.json").key_scales == KEYS
+
+
+def test_scales_saved_beside_a_model_are_its_scheme(tmp_path):
+    model_config = AutoConfig.from_pretrained(checkpoint(tmp_path, {}, {}))
+    assert not declares_kv_scheme(model_config)
+    Config("int8", KEYS, VALUES).save_pretrained(tmp_path)
+    assert declares_kv_scheme(model_config)
+    assert Config.from_pretrained(tmp_path).key_scales == KEYS
+
+
 def test_a_vllm_file_with_a_layer_missing_is_refused(tmp_path):
     content = {"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 0.5}}}}
     write_json(checkpoint(tmp_path, {}, {}) / "kv_cache_scales.json", content)

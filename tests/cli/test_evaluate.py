@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -32,6 +33,11 @@ def expected(configs, **options):
 def test_the_default_configs(capsys, model, own):
     configs = own | {f"{dtype} dynamic": Config.dynamic(dtype) for dtype in ("int8", "fp8")}
     assert output_of(capsys, "evaluate", model, *OPTIONS) == f"{expected(configs)}\n"
+
+
+def test_truncated_weights(capsys, tmp_path):
+    os.truncate(tmp_path / "model" / "model.safetensors", 5000)
+    assert "truncated" in error_of(capsys, "evaluate", "model", *OPTIONS)
 
 
 def test_json_and_plot(capsys, tmp_path):

@@ -133,12 +133,12 @@ def test_table_and_json():
     assert json.loads(evaluated(model, INT8, ["w0 w1"]).to_json())["results"][0]["kl_standard_error"] is None
 
 
-def test_the_plot_shows_the_figures_and_names_stay_text(tmp_path):
+def test_the_plot_shows_the_figures_and_names_stay_text():
     pytest.importorskip("matplotlib")
     name = "_$\\broken{$ \x1b[31m<b>"
     report = evaluated(tiny_model("lfm2"), {name: Config("int8", [[], [0.01]], [[], [0.01]]), "dynamic": INT8})
     figure = report.plot()
-    figure.savefig(tmp_path / "plot.svg")
+    assert figure._repr_png_().startswith(b"\x89PNG")
     divergence, keys, *_ = figure.axes
     assert [line.get_xydata().tolist() for line in divergence.lines] == [[[8, report[0].kl]], [[10, report[1].kl]]]
     assert keys.images[0].get_array().T.tolist() == [[0, 0], list(report[0].clipped_keys[1])]

@@ -38,7 +38,7 @@ def test_every_kind_of_row(tmp_path):
     [
         ("a.txt", "fine\n\ncafé\n".encode("cp1252"), "line 3 is not UTF-8"),
         ("a.txt", "text\n".encode("utf-16"), "line 1 is not UTF-8"),
-        ("a.txt", "text\n".encode("utf-16-le"), "line 1 is not UTF-8"),
+        ("a.txt", "text\n".encode("utf-16-le"), "line 1 holds a NUL byte"),
         ("a.txt", b"fine\n" + b"x" * 101, "line 2 is longer than the limit"),
         ("a.jsonl", b'{"text": "fine"}\r\n\r\n{"text": "cut', "line 3 is not valid JSON"),
         ("a.jsonl", b'{"text": "fine"}\n{"body": "x"}', r"line 2 has no column 'text' or 'messages'.*\['body'\]"),
