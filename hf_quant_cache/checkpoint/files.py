@@ -125,11 +125,13 @@ class CheckpointFiles:
                 self.open(shard)
 
     def download(self, patterns: Iterable[str]) -> Path:
-        """A local folder that holds every file which matches one of the patterns."""
-        if self.folder is not None:
-            return self.folder
-        allowed = [str(PurePosixPath(self._subfolder, pattern)) for pattern in patterns]
-        return Path(str(snapshot_download(self.source, allow_patterns=allowed, **self._hub)), self._subfolder)
+        """The local folder of config.json, with each file that matches a pattern. Offline, those that are cached."""
+        if (config := self._path(MODEL_CONFIG)) is None:
+            raise ValueError(f"Cannot find {MODEL_CONFIG} in {self.source}.")
+        if self.folder is None and not self._hub["local_files_only"]:
+            allowed = [str(PurePosixPath(self._subfolder, pattern)) for pattern in patterns]
+            snapshot_download(self.source, allow_patterns=allowed, **self._hub)
+        return config.parent
 
     def _open_on_disk(self, shard: str) -> SafetensorsFile:
         if (path := self._path(shard)) is None:

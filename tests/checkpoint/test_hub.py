@@ -9,11 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.checkpoint import files
 
+from ..calibration.subjects import saved_model
 from .builders import KEY_SCALES, checkpoint, head_scales, scheme, sharded_checkpoint
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -88,6 +89,16 @@ def test_a_large_file_is_read_by_range_where_the_server_can(hub, serves_ranges):
     hub.serves_ranges = serves_ranges
     assert hub.load().key_scales == KEY_SCALES
     assert (sum(size for _, size in hub.sent) < 2000) == serves_ranges
+
+
+def test_a_cached_model_gets_its_scales_offline(hub):
+    saved_model(hub.root / "main")
+    cache = {"cache_dir": hub.root / "cache", "token": False}
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("org/model", name, **cache)
+    Config("fp8", KEY_SCALES, KEY_SCALES).save_pretrained(hub.root / "out", "org/model", local_files_only=True, **cache)
+    assert Config.from_pretrained(hub.root / "out").value_scales == KEY_SCALES
+    assert len(hub.sent) == 2
 
 
 def test_revision_subfolder_and_token(hub):
