@@ -77,7 +77,9 @@ def compile_call(call: Call, target: str) -> Any:
         if parameter.is_constexpr or argument is None or (is_specialised and type(argument) is int and argument == 1):
             signature[parameter.name], constants[parameter.name] = "constexpr", argument
             continue
-        signature[parameter.name] = "i32" if type(argument) is int else mangle_type(argument)
+        signature[parameter.name] = (
+            (parameter.annotation_type or "i32") if type(argument) is int else mangle_type(argument)
+        )
         is_aligned = torch.is_tensor(argument) or (type(argument) is int and argument % 16 == 0)
         if is_aligned and is_specialised and not parameter.do_not_specialize_on_alignment:
             attributes[index,] = [["tt.divisibility", 16]]

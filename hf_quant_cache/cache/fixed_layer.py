@@ -109,7 +109,7 @@ class FixedLayer(GrowingLayer):
         if self._length == 0 and keys.shape[0] != self._store.pages:
             self.lazy_initialization(keys, values)
         elif keys.device != self._device:
-            self._keep(self._store_for(keys, values))
+            self._keep(self._store_on(keys.device))
 
     def _keep(self, store: Store) -> None:
         self._store, self._device = store, store.device

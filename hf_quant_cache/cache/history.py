@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import ops
 from ..ops import Span, Store
+from ..ops.dispatch import attend_unchecked
 
 
 @dataclass
@@ -59,7 +60,7 @@ class History:
         self, query: Tensor, mask: Tensor | None, scale: float | None, softcap: float | None, sinks: Tensor | None
     ) -> Tensor:
         self._check_fresh()
-        output = ops.attend(self.store, self.span, query, mask, scale, softcap, sinks)
+        output = attend_unchecked(self.store, self.span, query, mask, scale, softcap, sinks)
         self._count(fused=1, dequantized=-1 if self._counted_as_dequantized else 0)
         self._counted_as_dequantized = False
         return output

@@ -11,7 +11,7 @@ from .. import ops
 from .._compat import CROP_TAKES_ABSOLUTE_LENGTH
 from ..formats import Scheme
 from ..ops import Span, Store, reference
-from ..ops.dispatch import check_states, moved
+from ..ops.dispatch import moved
 from ..ops.store import CAPACITY_STEP, TILE, resized, round_up
 from .history import History, Ledger
 
@@ -131,8 +131,7 @@ class GrowingLayer(CacheLayerMixin):
 
     def resident_store(self) -> Store:
         """The store, on the device that computes with it."""
-        assert self._store is not None
-        return self._store if self._store.device == self._device else moved(self._store, self._device)
+        return self._store_on(self._device)
 
     def held_tokens(self) -> tuple[reference.Tokens, reference.Tokens]:
         store = self.resident_store()
@@ -168,8 +167,8 @@ class GrowingLayer(CacheLayerMixin):
 
     def _grow(self, keys: Tensor, values: Tensor, round_trip: bool) -> tuple[Tensor, Tensor]:
         start = self._length
-        store = self._store_for(keys, values) if start else self._allocate(keys, values, keys.shape[-2])
-        end, origin = start + keys.shape[2], self._window_start(start)
+        store = self._store_on(keys.device) if start else self._allocate(keys, values, keys.shape[-2])
+        end, origin = start + keys.shape[-2], self._window_start(start)
         needed = end - (self._kept_from if self.record_past else origin)
         if needed > self._usable(store.page_tokens):
             store = resized(store, self._capacity_for(needed), start)
@@ -240,14 +239,10 @@ class GrowingLayer(CacheLayerMixin):
     def _allocate(self, keys: Tensor, values: Tensor, tokens: int) -> Store:
         return ops.allocate(self._schemes(), keys, values, keys.shape[0], self._capacity_for(tokens))
 
-    def _store_for(self, keys: Tensor, values: Tensor) -> Store:
-        """The store, checked against the states and on their device: a loaded cache follows its model."""
-        store = self._store
-        assert store is not None
-        if store.device != keys.device:
-            store = moved(store, keys.device)
-        check_states(store, store.pages, keys, values)
-        return store
+    def _store_on(self, device: torch.device) -> Store:
+        """An offloaded or loaded store follows its model."""
+        assert self._store is not None
+        return self._store if self._store.device == device else moved(self._store, device)
 
     def _keep(self, store: Store) -> None:
         self._store = store

@@ -96,6 +96,19 @@ def attend(
     _check_span(store, span)
     if problem := attention_problem(store, span, query, mask, sinks):
         raise ValueError(problem)
+    return attend_unchecked(store, span, query, mask, scale, softcap, sinks)
+
+
+def attend_unchecked(
+    store: Store,
+    span: Span,
+    query: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For callers that have asked `attention_problem` already: a short step's time is mostly Python's."""
     arguments = (query, mask, query.shape[3] ** -0.5 if scale is None else float(scale), float(softcap or 0), sinks)
     if torch.compiler.is_compiling():
         return traced.attend(*traced.flatten(store, span), *arguments)

@@ -31,11 +31,13 @@ def locate_block(
     BLOCK: tl.constexpr,
     PAGE_TILES: tl.constexpr,
 ):
-    """Position `first + t` is in tile `base + tiles[t]` of all `[pages, heads, tiles]`, if `found[t]`.
+    """Position `first + t` is slot `slots[t]` of tile `base + tiles[t]` of all `[pages, heads, tiles]`, if `found[t]`.
 
     `first` is a multiple of BLOCK, and `ring_tile` is its tile within a ring. Every returned tile can be read.
     """
-    tiles = tl.arange(0, BLOCK) // TILE
+    tiles, slots = tl.arange(0, BLOCK) // TILE, tl.arange(0, BLOCK) % TILE
+    if BLOCK < TILE:
+        slots += first % TILE
     if table is None:
         base = (sequence * HEADS + head).to(tl.int64) * page_tiles + ring_tile
         found = tl.full((BLOCK,), True, tl.int1)
@@ -47,14 +49,14 @@ def locate_block(
         found = (entry < table_width) & (page >= 0) & (page < pages)
         base = head.to(tl.int64) * PAGE_TILES
         tiles = tl.where(found, page, 0).to(tl.int64) * (HEADS * PAGE_TILES) + tiles % PAGE_TILES
-    return base, tiles, found
+    return base, tiles, slots, found
 
 
 @triton.jit
-def code_pointers(codes, base, tiles, WIDTH: tl.constexpr, SPAN: tl.constexpr, IS_VALUE: tl.constexpr):
+def code_pointers(codes, base, tiles, slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, IS_VALUE: tl.constexpr):
     """`[tokens, SPAN]` pointers to a block's codes. SPAN is WIDTH, rounded up to a power of two."""
     PADDED: tl.constexpr = (WIDTH + TILE - 1) // TILE * TILE
-    slots, channels = tl.arange(0, tiles.shape[0]) % TILE, tl.arange(0, SPAN)
+    channels = tl.arange(0, SPAN)
     if IS_VALUE:
         offsets = (tiles * (TILE * PADDED) + slots)[:, None] + channels[None, :] * TILE
     else:
@@ -63,9 +65,9 @@ def code_pointers(codes, base, tiles, WIDTH: tl.constexpr, SPAN: tl.constexpr, I
 
 
 @triton.jit
-def load_codes(codes, base, tiles, WIDTH: tl.constexpr, SPAN: tl.constexpr, IS_VALUE: tl.constexpr):
+def load_codes(codes, base, tiles, slots, WIDTH: tl.constexpr, SPAN: tl.constexpr, IS_VALUE: tl.constexpr):
     PADDED: tl.constexpr = (WIDTH + TILE - 1) // TILE * TILE
-    pointers = code_pointers(codes, base, tiles, WIDTH, SPAN, IS_VALUE)
+    pointers = code_pointers(codes, base, tiles, slots, WIDTH, SPAN, IS_VALUE)
     if PADDED == SPAN:
         block = tl.load(pointers)
     else:
@@ -74,5 +76,5 @@ def load_codes(codes, base, tiles, WIDTH: tl.constexpr, SPAN: tl.constexpr, IS_V
 
 
 @triton.jit
-def scale_pointers(scales, base, tiles):
-    return scales + base * TILE + (tiles * TILE + tl.arange(0, tiles.shape[0]) % TILE)
+def scale_pointers(scales, base, tiles, slots):
+    return scales + base * TILE + (tiles * TILE + slots)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .addressing import TILE, live_range, load_codes, locate_block, scale_pointers
-from .launch import PLACE_NUMBERS
+from .launch import PLACE_UNSPECIALIZED, strides_of
 from .conversion import INT8, codes_as_half, half_unit, round_to, unpack_token_scales
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -82,8 +82,7 @@ def _merge_splits(partials, first_slot, slot_count, splits, L: tl.constexpr, T: 
 
 
 @triton.jit(
-    do_not_specialize=[*PLACE_NUMBERS, "mask_batch_stride", "mask_head_stride", "mask_step_stride"],
-    do_not_specialize_on_alignment=["mask"],
+    do_not_specialize=[*PLACE_UNSPECIALIZED, "query", *strides_of("query"), "mask", *strides_of("mask"), "sinks"]
 )
 def attention_kernel(
     key_codes,
@@ -101,13 +100,13 @@ def attention_kernel(
     table,
     table_width,
     query,  # [batch, heads * group, steps, key width]
-    query_batch_stride,
-    query_head_stride,
-    query_step_stride,
+    query_batch_stride: tl.int64,
+    query_head_stride: tl.int64,
+    query_step_stride: tl.int64,
     mask,  # [batch, heads * group, steps, columns] through strides that may be 0, or None
-    mask_batch_stride,
-    mask_head_stride,
-    mask_step_stride,
+    mask_batch_stride: tl.int64,
+    mask_head_stride: tl.int64,
+    mask_step_stride: tl.int64,
     sinks,
     output,  # [batch, steps, heads * group, value width]
     partials,
@@ -169,18 +168,20 @@ def attention_kernel(
         first = (first_block + index) * BLOCK
         ring_tile = first_ring_tile + index * (BLOCK // TILE)
         ring_tile -= tl.where(ring_tile >= page_tiles, page_tiles, 0)
-        base, tiles, found = locate_block(
+        base, tiles, slots, found = locate_block(
             first, ring_tile, sequence, head, pages, page_tiles, table, table_width, L.heads, BLOCK, L.page_tiles
         )
         # Loads are unmasked, so slots without a token give any finite values; their weights are zero.
-        keys = load_codes(key_codes, base, tiles, L.key_width, L.key_span, False)
-        values = load_codes(value_codes, base, tiles, L.value_width, VALUE_SPAN, True)
+        keys = load_codes(key_codes, base, tiles, slots, L.key_width, L.key_span, False)
+        values = load_codes(value_codes, base, tiles, slots, L.value_width, VALUE_SPAN, True)
         positions = (first + tl.arange(0, BLOCK))[None, :]
         is_seen = found[None, :] & (positions >= start) & (positions < stop)
 
-        scores = tl.dot(q, tl.trans(codes_as_half(keys, L.key_type, L.conversion, False))) * row_scale[:, None]
+        # The codes are the left operand of both products: that side takes 16 lines, the other only 8 query rows.
+        scores = tl.trans(tl.dot(codes_as_half(keys, L.key_type, L.conversion, False), tl.trans(q)))
+        scores *= row_scale[:, None]
         if KEYS_DYNAMIC:
-            key_scale, key_zero = unpack_token_scales(tl.load(scale_pointers(key_scales, base, tiles))[None, :])
+            key_scale, key_zero = unpack_token_scales(tl.load(scale_pointers(key_scales, base, tiles, slots))[None, :])
             if L.key_type == INT8:
                 scores -= row_offset[:, None] * key_zero
             scores *= key_scale
@@ -200,7 +201,7 @@ def attention_kernel(
 
         # The running maximum is that of probability times value scale, since that product is what becomes float16.
         if VALUES_DYNAMIC:
-            words = tl.load(scale_pointers(value_scales, base, tiles))[None, :]
+            words = tl.load(scale_pointers(value_scales, base, tiles, slots))[None, :]
             value_scale, value_zero = unpack_token_scales(words)
             exponent = (((words >> 23) & 255) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + 127)
             new_top = tl.maximum(top, tl.max(scores + exponent, 1) - HEADROOM)
@@ -213,7 +214,8 @@ def attention_kernel(
             weights *= tl.where(is_seen, value_scale, 0.0)
             if L.value_type == INT8:
                 zero_terms = zero_terms * decay + weights * value_zero
-        total = tl.dot(weights.to(tl.float16), codes_as_half(values, L.value_type, L.conversion, True), total * decay)
+        value_halves = tl.trans(codes_as_half(values, L.value_type, L.conversion, True))
+        total = tl.trans(tl.dot(value_halves, tl.trans(weights.to(tl.float16)), tl.trans(total * decay)))
 
     weight = tl.sum(probabilities, 1)
     total *= value_unit
@@ -228,8 +230,8 @@ def attention_kernel(
     slot_count = tl.num_programs(0) * tl.num_programs(1) * T.live_rows
     first_slot = program * tl.num_programs(1) * T.live_rows
     is_live = tl.arange(0, ROWS) < T.live_rows
-    slots = first_slot + split * T.live_rows + tl.arange(0, ROWS)
-    outputs, tops, weights_out = _partial_pointers(partials, slots, slot_count, VALUE_SPAN)
+    own_slots = first_slot + split * T.live_rows + tl.arange(0, ROWS)
+    outputs, tops, weights_out = _partial_pointers(partials, own_slots, slot_count, VALUE_SPAN)
     tl.store(outputs + tl.arange(0, VALUE_SPAN)[None, :], total, mask=is_live[:, None])
     tl.store(tops, top, mask=is_live)
     tl.store(weights_out, weight, mask=is_live)

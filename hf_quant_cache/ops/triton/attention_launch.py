@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ..store import TICKETS, Span, Store, empty_attention_output, with_contiguous_rows
 from .attention import attention_kernel
-from .launch import Call, Device, Layout, describe, layout_of, place_arguments, power_of_two
+from .conversion import PLAIN_BITS
+from .launch import Call, Device, Layout, describe, layout_of, place_arguments, place_variant, power_of_two
 
 
 class Tiling(NamedTuple):
     group: int  # Query heads per KV head.
-    rows: int  # Query rows per program: at least the 16 of a matrix instruction.
+    rows: int  # Query rows per program: at least the 8 of a matrix instruction (16 on AMD).
     live_rows: int  # A power of two that covers those of them which exist.
     mask_has_rows: bool
     block: int  # Tokens per loop iteration.
@@ -30,10 +31,11 @@ class Plan(NamedTuple):
 
 @cache
 def plan_for(layout: Layout, device: Device, group: int, steps: int, mask_has_rows: bool) -> Plan:
-    live_rows = min(power_of_two(group * steps), 32)
-    merge_splits = max(8192 // (live_rows * layout.value_span), 1)
-    tiling = Tiling(group, max(live_rows, 16), live_rows, mask_has_rows, 64, 2, min(merge_splits, 32), 3)
-    return Plan(tiling, 4, 4 * device.multiprocessors)
+    live_rows = min(power_of_two(group * steps), 16)
+    rows = max(live_rows, 16 if layout.conversion == PLAIN_BITS.value else 8)
+    merge_splits = max(4096 // (live_rows * layout.value_span), 1)
+    tiling = Tiling(group, rows, live_rows, mask_has_rows, 64, 2, min(merge_splits, 32), 3)
+    return Plan(tiling, 4 if layout.conversion == PLAIN_BITS.value else 2, 4 * device.multiprocessors)
 
 
 def attend(
@@ -75,4 +77,8 @@ def attention_call(
     inputs = (query, *query.stride()[:3], mask, *mask_strides, None if sinks is None else with_contiguous_rows(sinks))
     rest = (output, partials, store.tickets, steps, scale, softcap or None, layout, tiling)
     arguments = (*place_arguments(store, span), *inputs, *rest)
-    return Call(attention_kernel, (programs, splits, 1), arguments, {"num_warps": warps})
+    dtypes = (query.dtype, None if mask is None else mask.dtype, None if sinks is None else sinks.dtype)
+    variant = (layout, tiling, warps, *place_variant(store, span), *dtypes, steps, not softcap)
+    return Call(
+        attention_kernel, (programs, splits, 1), arguments, {"num_warps": warps, "enable_fp_fusion": True}, variant
+    )

@@ -1,5 +1,6 @@
 """What the launchers share: facts about the device, and the arguments that describe a store and a span."""
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,8 +11,21 @@ from torch import Tensor
 from ..store import POSITION_LIMIT, Span, Store
 from .conversion import PACKED_BITS, PACKED_FP8, PLAIN_BITS
 
-# These change from step to step, and must not cause a compilation.
-PLACE_NUMBERS = ["end", "ends_step", "reach", "origin", "columns", "pages", "page_tiles", "table_width"]
+# Arguments on whose value or alignment no kernel may be specialised. See `Call.variant`.
+PLACE_UNSPECIALIZED = [
+    "end",
+    "ends",
+    "ends_step",
+    "reach",
+    "origin",
+    "columns",
+    "pages",
+    "page_tiles",
+    "table",
+    "table_width",
+]
+
+_compiled: dict[Hashable, Any] = {}
 
 
 class Device(NamedTuple):
@@ -46,6 +60,9 @@ class Call(NamedTuple):
     grid: tuple[int, int, int]
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+    # All that the kernel is specialised on. Triton would work that out at each launch, which takes longer than a
+    # short kernel runs. Tensors that are not listed as unspecialised are whole allocations, and so aligned.
+    variant: Hashable
 
     def run(self, device: torch.device) -> None:
         if 0 in self.grid:
@@ -54,7 +71,19 @@ class Call(NamedTuple):
         if device.type == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self.run(device)
-        self.kernel[self.grid](*self.arguments, **self.options)
+        key = (device.index, self.variant)
+        if (compiled := _compiled.get(key)) is not None:
+            compiled[self.grid](*self.arguments)
+        else:  # The interpreter returns nothing to keep.
+            _compiled[key] = self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def strides_of(name: str) -> list[str]:
+    return [f"{name}_{axis}_stride" for axis in ("batch", "head", "step")]
+
+
+def place_variant(store: Store, span: Span) -> tuple[Hashable, ...]:
+    return store.keys.scales.dtype, store.values.scales.dtype, isinstance(span.end, Tensor)
 
 
 def place_arguments(store: Store, span: Span) -> tuple[Any, ...]:

@@ -6,64 +6,30 @@ from torch import Tensor
 
 from ..store import Span, Store, batch_size, empty_history, with_contiguous_rows
 from .addressing import TILE, code_pointers, live_range, load_codes, locate_block, scale_pointers
-from .launch import PLACE_NUMBERS, Call, Device, describe, layout_of, place_arguments
+from .launch import PLACE_UNSPECIALIZED, Call, Device, describe, layout_of, place_arguments, place_variant, strides_of
 from .conversion import codes_as_half, fit_token_scales, half_unit, round_to, to_codes, unpack_token_scales
 
 
 @triton.jit
-def _append(
-    rows,  # [tokens] pointers to the states
-    is_new,
-    codes,
-    scales,
-    base,
-    tiles,
-    head,
-    TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    IS_VALUE: tl.constexpr,
-):
-    channels = tl.arange(0, SPAN)[None, :]
-    states = tl.load(rows[:, None] + channels, mask=is_new[:, None] & (channels < WIDTH), other=0.0)
+def _quantize(states, scales, token_scales, is_new, head, TYPE: tl.constexpr):
+    """`[tokens, width]` states in units of their codes. Dynamic scales are stored on the way."""
     x = states.to(tl.float32)
     if scales.dtype.element_ty == tl.int32:
         words = fit_token_scales(x, TYPE)
-        tl.store(scale_pointers(scales, base, tiles), words, mask=is_new)
+        tl.store(token_scales, words, mask=is_new)
         scale, zero = unpack_token_scales(words)
         x = tl.div_rn(x, scale[:, None]) + zero[:, None]
     else:
         scale, zero = tl.load(scales + 2 * head), tl.load(scales + 2 * head + 1)
         x = round_to(round_to(tl.div_rn(x, scale), states.dtype) + zero, states.dtype)
-    tl.store(
-        code_pointers(codes, base, tiles, WIDTH, SPAN, IS_VALUE),
-        to_codes(tl.where(channels < WIDTH, x, 0.0), TYPE),
-        mask=is_new[:, None] & (channels < (WIDTH + TILE - 1) // TILE * TILE),
-    )
+    return x
 
 
 @triton.jit
-def _dequantize(
-    history,
-    rows,  # [tokens] row numbers in the history
-    is_column,
-    is_live,
-    codes,
-    scales,
-    base,
-    tiles,
-    head,
-    TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    IS_VALUE: tl.constexpr,
-    CONVERSION: tl.constexpr,
-):
-    DTYPE: tl.constexpr = history.dtype.element_ty
-    half = codes_as_half(load_codes(codes, base, tiles, WIDTH, SPAN, IS_VALUE), TYPE, CONVERSION, False)
-    x = half.to(tl.float32) * half_unit(TYPE, CONVERSION)
+def _dequantize(x, scales, token_scales, head, DTYPE: tl.constexpr):
+    """The states that float32 codes `[tokens, width]` stand for."""
     if scales.dtype.element_ty == tl.int32:
-        scale, zero = unpack_token_scales(tl.load(scale_pointers(scales, base, tiles)))
+        scale, zero = unpack_token_scales(tl.load(token_scales))
         x = (x - zero[:, None]) * scale[:, None]
         LARGEST: tl.constexpr = (
             65504.0 if DTYPE == tl.float16 else 3.3895313892515355e38 if DTYPE == tl.bfloat16 else 3.4028234663852886e38
@@ -71,12 +37,58 @@ def _dequantize(
         x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # NaN stays.
     else:
         x = round_to(x - tl.load(scales + 2 * head + 1), DTYPE) * tl.load(scales + 2 * head)
-    x = tl.where(is_live[:, None], round_to(x, DTYPE), 0.0).to(DTYPE)
+    return round_to(x, DTYPE)
+
+
+@triton.jit
+def _transfer_side(
+    codes,
+    scales,
+    new_states,
+    new_offsets,  # [tokens]
+    history,
+    history_rows,  # [tokens]
+    location,
+    masks,
+    TYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    IS_VALUE: tl.constexpr,
+    CONVERSION: tl.constexpr,
+):
+    base, tiles, slots, head = location
+    has_new, is_new, is_column, is_live = masks
+    token_scales = scale_pointers(scales, base, tiles, slots)
     channels = tl.arange(0, SPAN)[None, :]
-    tl.store(history + rows[:, None] * WIDTH + channels, x, mask=is_column[:, None] & (channels < WIDTH))
+    if new_states is not None:  # noqa: SIM102 - one condition is settled at compile time, the other at run time.
+        if has_new:
+            states = tl.load(new_states + new_offsets[:, None] + channels, is_new[:, None] & (channels < WIDTH), 0.0)
+            units = _quantize(states, scales, token_scales, is_new, head, TYPE)
+            tl.store(
+                code_pointers(codes, base, tiles, slots, WIDTH, SPAN, IS_VALUE),
+                to_codes(tl.where(channels < WIDTH, units, 0.0), TYPE),
+                mask=is_new[:, None] & (channels < (WIDTH + TILE - 1) // TILE * TILE),
+            )
+    if history is not None:
+        tl.debug_barrier()  # Other threads of this program wrote the codes that this one reads.
+        halves = codes_as_half(load_codes(codes, base, tiles, slots, WIDTH, SPAN, IS_VALUE), TYPE, CONVERSION, False)
+        x = halves.to(tl.float32) * half_unit(TYPE, CONVERSION)
+        x = tl.where(is_live[:, None], _dequantize(x, scales, token_scales, head, history.dtype.element_ty), 0.0)
+        targets = history + history_rows[:, None] * WIDTH + channels
+        tl.store(targets, x.to(history.dtype.element_ty), mask=is_column[:, None] & (channels < WIDTH))
 
 
-@triton.jit(do_not_specialize=[*PLACE_NUMBERS, "steps", "blocks"])
+@triton.jit(
+    do_not_specialize=[
+        *PLACE_UNSPECIALIZED,
+        "new_keys",
+        *strides_of("key"),
+        "new_values",
+        *strides_of("value"),
+        "steps",
+        "blocks",
+    ]
+)
 def transfer_kernel(
     key_codes,
     key_scales,
@@ -93,13 +105,13 @@ def transfer_kernel(
     table,
     table_width,
     new_keys,  # [batch, heads, steps, key width], or None
-    key_batch_stride,
-    key_head_stride,
-    key_step_stride,
+    key_batch_stride: tl.int64,
+    key_head_stride: tl.int64,
+    key_step_stride: tl.int64,
     new_values,
-    value_batch_stride,
-    value_head_stride,
-    value_step_stride,
+    value_batch_stride: tl.int64,
+    value_head_stride: tl.int64,
+    value_step_stride: tl.int64,
     key_history,  # [batch, heads, columns, key width], or None
     value_history,
     steps,
@@ -107,7 +119,7 @@ def transfer_kernel(
     L: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One program has one block of one head, so a token is written and read back by the same program."""
+    """One program has one block of one head's keys or values, so it reads back only what it wrote itself."""
     sequence_and_head = tl.program_id(0) // blocks
     sequence, head = sequence_and_head // L.heads, sequence_and_head % L.heads
     end, start, stop = live_range(end, ends, ends_step, sequence, reach, origin, columns)
@@ -115,35 +127,36 @@ def transfer_kernel(
     lowest = tl.maximum(first_new, 0) if key_history is None else origin
     first = (lowest // BLOCK + tl.program_id(0) % blocks) * BLOCK
     ring_tile = first // TILE % page_tiles
-    base, tiles, found = locate_block(
+    base, tiles, slots, found = locate_block(
         first, ring_tile, sequence, head, pages, page_tiles, table, table_width, L.heads, BLOCK, L.page_tiles
     )
     positions = first + tl.arange(0, BLOCK)
     is_live = found & (positions >= start) & (positions < stop)
 
-    if new_keys is not None:  # noqa: SIM102 - one condition is settled at compile time, the other at run time.
-        if (first + BLOCK > first_new) & (first < stop):
-            is_new, step = is_live & (positions >= first_new), (positions - first_new).to(tl.int64)
-            b, h = sequence.to(tl.int64), head.to(tl.int64)
-            keys = new_keys + b * key_batch_stride + h * key_head_stride + step * key_step_stride
-            values = new_values + b * value_batch_stride + h * value_head_stride + step * value_step_stride
-            _append(keys, is_new, key_codes, key_scales, base, tiles, head, L.key_type, L.key_width, L.key_span, False)
-            _append(
-                values, is_new, value_codes, value_scales, base, tiles, head,
-                L.value_type, L.value_width, L.value_span, True,
-            )  # fmt: skip
-    if key_history is not None:
-        tl.debug_barrier()  # Other threads of this program wrote the codes that this one reads.
-        is_column = (positions >= origin) & (positions < origin + columns)
-        rows = sequence_and_head.to(tl.int64) * columns + (positions - origin)
-        _dequantize(
-            key_history, rows, is_column, is_live, key_codes, key_scales, base, tiles, head,
-            L.key_type, L.key_width, L.key_span, False, L.conversion,
-        )  # fmt: skip
-        _dequantize(
-            value_history, rows, is_column, is_live, value_codes, value_scales, base, tiles, head,
-            L.value_type, L.value_width, L.value_span, True, L.conversion,
-        )  # fmt: skip
+    is_new, step = is_live & (positions >= first_new), (positions - first_new).to(tl.int64)
+    has_new = (first + BLOCK > first_new) & (first < stop)
+    is_column = (positions >= origin) & (positions < origin + columns)
+    rows = sequence_and_head.to(tl.int64) * columns + (positions - origin)
+
+    for side in tl.static_range(2):
+        if tl.program_id(1) == side:
+            _transfer_side(
+                value_codes if side else key_codes,
+                value_scales if side else key_scales,
+                new_values if side else new_keys,
+                sequence * (value_batch_stride if side else key_batch_stride)
+                + head * (value_head_stride if side else key_head_stride)
+                + step * (value_step_stride if side else key_step_stride),
+                value_history if side else key_history,
+                rows,
+                (base, tiles, slots, head),
+                (has_new, is_new, is_column, is_live),
+                L.value_type if side else L.key_type,
+                L.value_width if side else L.key_width,
+                L.value_span if side else L.key_span,
+                side,
+                L.conversion,
+            )
 
 
 def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
@@ -168,15 +181,19 @@ def transfer_call(
     widest = max(layout.key_span, layout.value_span)
     steps = 0 if keys is None else keys.shape[2]
     tokens = steps if history[0] is None else span.columns
-    block = 16 if history[0] is None or widest > 128 else 32
+    if history[0] is not None:
+        block, warps = (16, 8 if widest > 256 else 4) if widest > 128 else (32, 4)
+    else:  # A decode step waits for one token's arithmetic, not for bandwidth.
+        block, warps = (1, 1 if widest <= 128 else 4) if steps <= 16 else (16, 8 if widest > 256 else 4)
     blocks = tokens and (tokens + 2 * block - 2) // block  # The first token may be anywhere in its block.
     new = (*_with_strides(keys), *_with_strides(values))
     return Call(
         transfer_kernel,
-        (batch_size(store, span) * layout.heads * blocks, 1, 1),
+        (batch_size(store, span) * layout.heads * blocks, 2, 1),
         (*place_arguments(store, span), *new, *history, steps, blocks, layout, block),
         # A fused multiply-add would change the codes.
-        {"num_warps": 8 if widest > 256 else 4, "enable_fp_fusion": False},
+        {"num_warps": warps, "enable_fp_fusion": False},
+        (layout, block, *place_variant(store, span), store.dtype, keys is None, history[0] is None),
     )
 
 

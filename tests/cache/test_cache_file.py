@@ -1,0 +1,119 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from hf_quant_cache import CompressedTensorsCache
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache.cache import cache_file
+
+SAMPLES = Path(__file__).parent / "saved"
+LAYERS = [["full_attention", None, 1], ["sliding_attention", 4, 1], ["linear_attention", None, 1]]
+CONFIGS = {
+    "dynamic-int8": Config("int8", layers=LAYERS),
+    "static-fp8": Config("fp8", [[0.01, 0.02], [0.03], []], [[0.04], [0.05, 0.06], []], layers=LAYERS),
+}
+KEYS = torch.linspace(-2, 3, 2 * 2 * 6 * 8).view(2, 2, 6, 8).bfloat16()
+VALUES = -KEYS[..., :4]
+
+
+def sample(name, **options):
+    cache = CompressedTensorsCache(CONFIGS[name], **options)
+    for layer in range(2):
+        cache.update(KEYS, VALUES, layer)
+    cache.update_conv_state(KEYS[:, 0].mT, 2, conv_kernel_size=4)
+    cache.update_recurrent_state(VALUES.float(), 2)
+    return cache
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_files_of_format_version_1_still_open(name):
+    cache = CompressedTensorsCache.load(SAMPLES / f"v1-{name}.safetensors")
+    assert (cache.config, cache.get_seq_length(0), cache.get_seq_length(1)) == (CONFIGS[name], 6, 6)
+    tolerance = {"rtol": 0.07, "atol": 0.0} if "fp8" in name else {"rtol": 0.0, "atol": 0.02}
+    for layer, held in zip(cache.layers, (6, 3), strict=False):
+        torch.testing.assert_close(layer.keys, KEYS[:, :, -held:], **tolerance)
+        torch.testing.assert_close(layer.values, VALUES[:, :, -held:], **tolerance)
+    assert torch.equal(cache.layers[2].conv_states[0], KEYS[:, 0, -4:].mT)
+    assert torch.equal(cache.layers[2].recurrent_states[0], VALUES.float())
+    assert cache.has_previous_state(2)
+
+
+def test_the_file_holds_the_logical_layout_and_the_options(tmp_path):
+    cache = sample("dynamic-int8", max_cache_len=50, fused_attention=False)
+    cache.save(tmp_path / "cache")
+    tensors = {name.removeprefix("layers.0.values."): tensor for name, tensor in load_file(tmp_path / "cache").items()}
+    assert (tensors["codes"].dtype, tensors["codes"].shape) == (torch.int8, VALUES.shape)
+    values = (tensors["codes"].float() - tensors["zero_points"][..., None]) * tensors["scales"][..., None]
+    assert torch.equal(values.bfloat16(), cache.layers[0].values)
+    loaded = CompressedTensorsCache.load(str(tmp_path / "cache"))
+    keys, _ = loaded.update(KEYS[:, :, :1], VALUES[:, :, :1], 0)
+    assert (type(keys), keys.shape[2]) == (torch.Tensor, 50)
+
+
+def test_an_empty_cache_round_trips(tmp_path):
+    CompressedTensorsCache(Config.dynamic("fp8")).save(tmp_path / "cache")
+    cache = CompressedTensorsCache.load(tmp_path / "cache")
+    assert (cache.config.dtype, cache.get_seq_length()) == ("fp8", 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"max_cache_len": 50}])
+def test_a_loaded_cache_follows_the_model_to_its_device(tmp_path, options):
+    sample("dynamic-int8", **options).save(tmp_path / "cache")
+    cache = CompressedTensorsCache.load(tmp_path / "cache")
+    before = cache.layers[0].keys
+    keys, _ = cache.update(KEYS.cuda(), VALUES.cuda(), 0)
+    assert cache.layers[0].backend == "triton"
+    assert torch.equal(keys[:, :, :12].cpu(), torch.cat([before, before], 2))
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    def fail_halfway(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "cache").write_bytes(b"old")
+    monkeypatch.setattr(cache_file, "save_file", fail_halfway)
+    with pytest.raises(OSError, match="No space"):
+        sample("static-fp8").save(tmp_path / "cache")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"cache": b"old"}
+
+
+def edited(change):
+    def edit(path):
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata()
+        tensors, contents = (
+            {name: tensor.clone() for name, tensor in load_file(path).items()},
+            json.loads(metadata["cache"]),
+        )
+        change(tensors, metadata, contents)
+        save_file(tensors, path, metadata | {"cache": json.dumps(contents)})
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-10]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: torch.save({"keys": KEYS}, path), "not a safetensors file"),
+        (lambda path: save_file({"weight": KEYS}, path), "not one that"),
+        (edited(lambda tensors, metadata, contents: metadata.update(version="2")), "version 2.*Upgrade"),
+        (edited(lambda tensors, metadata, contents: tensors.pop("layers.1.keys.scales")), "layers.1.keys.scales"),
+        (edited(lambda tensors, metadata, contents: tensors.update({"layers.0.keys.codes": KEYS})), "4-D int8"),
+        (edited(lambda tensors, metadata, contents: contents["layers"][0].update(length=9)), "6 tokens.*length 9"),
+        (edited(lambda tensors, metadata, contents: contents["layers"].extend([{}] * 10_000)), "10000 layers"),
+        (edited(lambda tensors, metadata, contents: contents.pop("options")), "description is damaged"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, damage, message):
+    sample("dynamic-int8").save(tmp_path / "mine.cache")
+    damage(tmp_path / "mine.cache")
+    with pytest.raises(ValueError, match=rf"mine\.cache.*{message}"):
+        CompressedTensorsCache.load(tmp_path / "mine.cache")

@@ -1,0 +1,157 @@
+"""The fixed-size cache under `torch.compile` and in CUDA graphs."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import CompileConfig
+
+from hf_quant_cache import CompressedTensorsCache
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache._compat import CACHE_ARGUMENT
+
+from ..families import prompts, tiny_model
+from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate, logit_error
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+def started(family, device, max_cache_len, attention=None, length=30, **options):
+    """A model, a cache that holds the first 12 of some tokens, those tokens, and a function for one step."""
+    model, ids = tiny_model(family, attention, device), prompts(length=length, device=device)["input_ids"]
+    cache = CompressedTensorsCache(Config.dynamic(model_config=model.config), max_cache_len, **options)
+
+    def step(tokens):
+        return model(tokens, **{CACHE_ARGUMENT: cache}).logits
+
+    step(ids[:, :12])
+    return model, cache, ids, step
+
+
+def addresses(cache):
+    return [tensor.data_ptr() for layer in cache.layers for tensor in layer.resident_store().tensors()]
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "route"),
+    [
+        ("Llama", None, "fused"),
+        ("Llama", "eager", "dequantized"),
+        ("Gemma 3n", None, "fused"),
+        ("Gemma 2", "hf_quant_cache", "fused"),
+    ],
+)
+def test_one_graph_serves_every_length(native, family, attention, route):
+    model, cache, ids, step = started(family, native.device, 200, attention, length=160)  # The sliding rings wrap.
+    counter, before = CompileCounterWithBackend("aot_eager"), addresses(cache)
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    logits = torch.cat([compiled(token.clone()) for token in ids[:, 12:].split(1, 1)], 1)
+    assert counter.frame_count == 1
+    assert addresses(cache) == before
+    assert cache.get_seq_length() == 160
+    assert_ran(cache, native, route)
+    assert logit_error(logits, model(ids).logits[:, 12:]) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_inductor_appends_in_place_and_drops_the_float_history(native):
+    from torch._inductor.utils import run_and_get_code
+
+    model, cache, ids, step = started("Llama", native.device, 1024)
+    logits, (code,) = run_and_get_code(torch.compile(step, fullgraph=True), ids[:, 12:13])
+    assert code.count("hf_quant_cache.attend.default(") == 2
+    assert "hf_quant_cache.dequantize" not in code
+    assert not [line for line in code.splitlines() if "empty_strided" in line and "torch.uint8" in line]
+    assert logit_error(logits, model(ids).logits[:, 12:13]) < TOLERANCE
+    assert cache.stats().fused_calls == 2
+
+
+@pytest.mark.parametrize("family", ["Gemma 3", "T5"])
+def test_generate_compiles_its_steps(native, family):
+    model, inputs = tiny_model(family, device=native.device), prompts(family, 2, padding=3, device=native.device)
+    # On a GPU, as users get it: Inductor with CUDA graphs.
+    config = CompileConfig(fullgraph=True, **({"backend": "aot_eager", "mode": None} if native.name == "cpu" else {}))
+    config._compile_all_devices = True
+    for _ in range(2):
+        output = generate(model, inputs, OURS | {"max_cache_len": 64}, compile_config=config)
+        cache = getattr(cache_of(output), "self_attention_cache", cache_of(output))
+        assert cache.layers[0].ledger.device_calls.tolist() == [13, 0]
+        assert_ran(cache_of(output), native)
+        assert error_against_uncached(model, inputs, output) < TOLERANCE
+
+
+def test_a_growing_cache_works_in_a_compiled_model(native):
+    model, cache, ids, step = started("Llama", native.device, None)
+    compiled = torch.compile(step, backend="aot_eager")
+    logits = torch.cat([compiled(token) for token in ids[:, 12:16].split(1, 1)], 1)
+    assert logit_error(logits, model(ids).logits[:, 12:16]) < TOLERANCE
+    assert cache.stats().fused_calls + cache.stats().dequantized_calls == 8
+
+
+def assert_overflow_is_reported(cache, tmp_path):
+    for report in (cache.stats, lambda: cache.save(tmp_path / "cache"), lambda: cache.crop(-5)):
+        with pytest.raises(ValueError, match="ran past max_cache_len"):
+            report()
+    assert not list(tmp_path.iterdir())
+    cache.reset()
+    assert cache.stats().used_bytes == 0
+
+
+def test_a_compiled_step_past_the_end_writes_nothing_and_is_reported(native, tmp_path):
+    _, cache, ids, step = started("Gemma 3", native.device, 13)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    compiled(ids[:, :1])
+    stores = [layer.resident_store() for layer in cache.layers]
+    before = [tensor.clone() for store in stores for tensor in store.tensors()]
+    for _ in range(130):  # Far enough to come round the ring.
+        compiled(ids[:, :1])
+    assert all(map(torch.equal, before, (tensor for store in stores for tensor in store.tensors())))
+    assert_overflow_is_reported(cache, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
+def test_a_step_can_be_captured_in_a_cuda_graph(family, fused, tmp_path):
+    model, cache, ids, step = started(family, "cuda", 400, length=400, fused_attention=fused)
+    token, graph = ids[:, 12:13].clone(), torch.cuda.CUDAGraph()
+    step(token)  # Compiles the kernels.
+    with torch.cuda.graph(graph):
+        output = step(token)
+    logits = []
+    for next_token in ids[:, 13:].split(1, 1):
+        token.copy_(next_token)
+        graph.replay()
+        logits.append(output.clone())
+    assert logit_error(torch.cat(logits, 1), model(ids).logits[:, 13:]) < TOLERANCE
+    stats = cache.stats()
+    assert (stats.backend, stats.fused_calls if fused else stats.dequantized_calls) == ("triton", 2 * 388)
+    graph.replay()
+    assert_overflow_is_reported(cache, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_cache_len", [None, 4096])
+def test_a_layers_step_takes_at_most_three_launches_and_never_waits(max_cache_len):
+    from transformers import AttentionInterface
+
+    cache, states = CompressedTensorsCache(Config.dynamic(), max_cache_len), torch.randn(1, 2, 2000, 64, device="cuda")
+    token = states[:, :, :1]
+
+    def step():
+        AttentionInterface()["sdpa"](None, token, *cache.update(token, token, 0), None)
+
+    cache.update(states, states, 0)
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    launches = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert launches[-2:] == ["transfer_kernel", "attention_kernel"]
+    assert len(launches) == (2 if max_cache_len is None else 3)

@@ -1,0 +1,91 @@
+"""Runs every cell of the table in docs/support.md."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_quant_cache import CompressedTensorsCache
+
+from ..families import FAMILIES, prompts, tiny_model
+from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate
+
+PADDED = {"batch": 2, "padding": 3}
+# The column: the attention, the prompts, and the options of `generate`.
+MODES = {
+    "Default": (None, PADDED, {}),
+    "`hf_quant_cache`": ("hf_quant_cache", PADDED, {}),
+    "Eager": ("eager", PADDED, {}),
+    "Sampling": ("hf_quant_cache", PADDED, {"do_sample": True, "num_return_sequences": 2}),
+    "Beams": ("hf_quant_cache", PADDED, {"num_beams": 3, "num_return_sequences": 2}),
+    "Prompt lookup": ("hf_quant_cache", {}, {"prompt_lookup_num_tokens": 4}),
+    "Assistant": ("hf_quant_cache", {}, {}),
+    "Fixed size": ("hf_quant_cache", PADDED, {"cache_config": OURS | {"max_cache_len": 40}, "disable_compile": True}),
+    "Chunked prefill": ("hf_quant_cache", PADDED, {"prefill_chunk_size": 5}),
+    "Saved and resumed": ("hf_quant_cache", PADDED, {}),
+}
+
+
+def table():
+    lines = (Path(__file__).parents[2] / "docs/support.md").read_text().splitlines()
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.count("|") > len(MODES)]
+    return {(row[0], mode): cell for row in rows[2:] for mode, cell in zip(rows[0][1:], row[1:], strict=True)}
+
+
+def test_the_table_covers_every_family_and_mode():
+    assert set(table()) == {(family, mode) for family in FAMILIES for mode in MODES}
+
+
+def assistant_for(model, family):
+    """Right now and then, so that drafts are both kept and taken back."""
+    assistant = tiny_model(family if model.config.is_encoder_decoder else "Llama", device=model.device)
+    assistant.get_output_embeddings().weight[::2] *= 0.5
+    assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0.0)
+    return assistant
+
+
+@pytest.mark.parametrize(("family", "mode"), [cell for cell, route in table().items() if route != "n/a"])
+def test_cell(native, family, mode, tmp_path):
+    attention, prompt_options, options = MODES[mode]
+    model = tiny_model(family, attention, native.device)
+    inputs = prompts(family, **prompt_options, device=native.device)
+    if mode == "Assistant":
+        options = {"assistant_model": assistant_for(model, family)}
+        if family == "LLaVA":
+            del inputs["pixel_values"]  # The assistant has no eyes.
+    try:
+        output = generate(model, inputs, **options)
+    except ValueError as error:
+        if "not supported with stateful models" not in str(error):
+            raise
+        pytest.skip("this transformers refuses it with any cache")
+    assert_ran(cache_of(output), native, table()[family, mode])
+    assert error_against_uncached(tiny_model(family, "eager", native.device), inputs, output) < TOLERANCE
+
+    if mode == "Saved and resumed":
+        start = generate(model, inputs, steps=5)
+        cache_of(start).save(tmp_path / "cache")
+        cache = CompressedTensorsCache.load(tmp_path / "cache", native.device)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 5), value=1)
+        options = {"suppress_tokens": [model.config.image_token_index]} if family == "LLaVA" else {}
+        rest = generate(model, {"input_ids": start.sequences, "attention_mask": mask}, cache=cache, steps=9, **options)
+        assert_ran(cache, native, table()[family, mode])
+        assert torch.equal(rest.sequences, output.sequences)
+        torch.testing.assert_close(torch.stack(rest.logits), torch.stack(output.logits[5:]), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma 2", "Gemma 3n", "gpt-oss", "Qwen 3.5", "T5"])
+@pytest.mark.parametrize("fault", ["ignores the mask", "misses a position"])
+def test_the_tolerance_catches_a_kernel_that(family, fault, monkeypatch):
+    from hf_quant_cache.ops import cpu
+
+    attend = cpu.attend
+
+    def faulty(store, span, query, mask, *others):
+        if fault == "ignores the mask":
+            return attend(store, span, query, None, *others)
+        return attend(store, span._replace(end=span.end - 1), query, mask, *others)
+
+    monkeypatch.setattr(cpu, "attend", faulty)
+    model, inputs = tiny_model(family, "hf_quant_cache"), prompts(family, **PADDED)
+    assert error_against_uncached(model, inputs, generate(model, inputs)) > 2 * TOLERANCE
