@@ -3,12 +3,13 @@
 from typing import Any
 
 from torch import Tensor
+from tqdm.auto import tqdm
 from transformers import DynamicCache, PreTrainedModel
 
 from ..config import CompressedTensorsQuantizedCacheConfig
 from ..formats import code_type_named
 from ..layer_specs import layer_specs
-from ..texts import Feed, Texts, check_positive, measuring, read_texts, token_windows, window_length, with_progress
+from ..texts import Feed, Texts, check_positive, measuring, read_texts, token_windows, window_length
 from .histogram import Histogram
 from .ranges import least_error, min_max
 from .sampling import sampled_windows
@@ -61,11 +62,13 @@ def calibrate(
             windows = sampled_windows(model, tokenizer, length, max_tokens, progress)
         else:
             windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
-        for window in with_progress(windows, "Calibrating", max_tokens, progress):
-            feed = Feed(model, window[None])
-            cache = _ObservingCache(model, histograms, per_head=strategy == "attn_head")
-            feed.logits(feed.complete(cache), slice(None), last_only=True)
-            _check_observed(histograms, model)
+        with tqdm(desc="Calibrating", total=max_tokens, unit=" tokens", disable=not progress) as bar:
+            for window in windows:
+                feed = Feed(model, window[None])
+                cache = _ObservingCache(model, histograms, per_head=strategy == "attn_head")
+                feed.logits(feed.complete(cache), slice(None), last_only=True)
+                _check_observed(histograms, model)
+                bar.update(len(window))
 
     layers = layer_specs(model.config)
     count = max(len(layers), getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0))

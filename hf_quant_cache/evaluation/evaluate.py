@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+from tqdm.auto import tqdm
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ..cache import CompressedTensorsCache
@@ -18,7 +19,6 @@ from ..texts import (
     read_texts,
     token_windows,
     window_length,
-    with_progress,
 )
 from .clipping import CountingCache, StateCounts
 from .report import BASELINE, Report, Result
@@ -59,8 +59,11 @@ def evaluate(
         length = window_length(model, max_length)
         windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
         batches = in_batches(windows, max(1, min(_BATCH_WINDOWS, _BATCH_TOKENS // length)))
-        for batch in with_progress(batches, "Evaluating", max_tokens, progress):
-            _read_windows(Feed(model, batch), trials)
+        with tqdm(desc="Evaluating", total=max_tokens, unit=" tokens", disable=not progress) as bar:
+            for batch in batches:
+                done = bar.n + batch.numel()
+                _read_windows(Feed(model, batch), trials, bar)
+                bar.update(done - bar.n)  # Tokens that took no step of their own.
     if not trials[0].scores.tokens:
         raise ValueError("There is nothing to predict: no text has more than one token.")
     baseline, *results = (trial.result() for trial in trials)
@@ -96,7 +99,7 @@ class _CountingQuantizedCache(CountingCache, CompressedTensorsCache):
     pass
 
 
-def _read_windows(feed: Feed, trials: list[_Trial]) -> None:
+def _read_windows(feed: Feed, trials: list[_Trial], bar: tqdm) -> None:
     caches = [trial.new_cache(feed) for trial in trials]
     inputs = feed.tokens.shape[1] - 1  # The last token predicts nothing.
     # A cache's first step reads exact keys, as a prompt does. Keep that step to a single token.
@@ -107,6 +110,7 @@ def _read_windows(feed: Feed, trials: list[_Trial]) -> None:
             log_probabilities = feed.logits(cache, slice(start, stop)).float().log_softmax(-1)
             reference = log_probabilities if reference is None else reference
             trial.scores.add(log_probabilities, reference, feed.tokens[:, start + 1 : stop + 1])
+        bar.update(len(feed.tokens) * (stop - start))
     for trial in trials:
         trial.scores.end_windows()
 

@@ -2,7 +2,7 @@
 
 from .feeding import Feed, measuring
 from .reading import Texts, read_texts
-from .windows import check_positive, in_batches, token_windows, window_length, with_progress
+from .windows import check_positive, in_batches, token_windows, window_length
 
 __all__ = [
     "Feed",
@@ -13,5 +13,4 @@ __all__ = [
     "read_texts",
     "token_windows",
     "window_length",
-    "with_progress",
 ]

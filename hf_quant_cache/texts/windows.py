@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from .reading import Chat
@@ -49,13 +48,6 @@ def in_batches(windows: Iterable[Tensor], max_count: int) -> Iterator[Tensor]:
     for _, alike in groupby(windows, key=len):
         while batch := list(islice(alike, max_count)):
             yield torch.stack(batch)
-
-
-def with_progress(windows: Iterable[Tensor], title: str, total: int | None, show: bool) -> Iterator[Tensor]:
-    with tqdm(desc=title, total=total, unit=" tokens", disable=not show) as bar:
-        for window in windows:
-            yield window
-            bar.update(window.numel())
 
 
 def _token_ids(text: str | Chat, tokenizer: Any) -> list[int]:

@@ -121,6 +121,11 @@ def test_the_standard_error_allows_for_correlated_neighbours():
     assert standard_error(independent[:1000].repeat_interleave(10)) == pytest.approx(1000**-0.5, rel=0.15)
 
 
+def test_progress_bar(capsys):
+    evaluate(tiny_model(), TOKENIZER, TEXTS, INT8, max_tokens=90)
+    assert "90/90" in capsys.readouterr().err
+
+
 def test_table_and_json():
     model = tiny_model()
     report = evaluated(model, [INT8, INT8, fitted(model, symmetric=False), fitted(model, strategy="tensor")])
