@@ -34,7 +34,7 @@ class FixedLayer(GrowingLayer):
         self._ran_in_graph = False  # From then on, `_length` may lag behind the device.
 
     def get_seq_length(self) -> int | Tensor:
-        if self._store is not None and (self._ran_in_graph or _in_graph(self._device)):
+        if self._store is not None and (_in_graph(self._device) or self._ran_in_graph):
             return self._device_length.clone()
         return 0 if self._store is None else self._length
 
@@ -113,13 +113,9 @@ class FixedLayer(GrowingLayer):
 
     def _keep(self, store: Store) -> None:
         self._store, self._device = store, store.device
-        calls = self.ledger.device_calls
         with torch.inference_mode(False):
             self._device_length = self._device_length.to(store.device, copy=True)
-            self.ledger.device_calls = (torch.zeros(2, dtype=torch.int64) if calls is None else calls).to(store.device)
-        if not torch.compiler.is_compiling():
-            for tensor in (*store.tensors(), self._device_length, self.ledger.device_calls):
-                torch._dynamo.mark_static_address(tensor)
+        self._prepare_for_graphs(store, self._device_length)
 
     def _replace_store(self, store: Store) -> None:
         assert self._store is not None

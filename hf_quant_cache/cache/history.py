@@ -42,7 +42,8 @@ class History:
         if not torch.compiler.is_compiling():
             return LazyStates(self, 0), LazyStates(self, 1)
         # A compiler is lazy by itself: it drops this call when attention takes the codes instead.
-        states = ops.dequantize(self.store, self.span)
+        keys, values = ops.dequantize(self.store, self.span)
+        states = keys.detach(), values.detach()  # Dynamo sets attributes only on an operation's sole result.
         for side, tensor in enumerate(states):
             tensor.quantized_source = (self, side)  # type: ignore[attr-defined]
         self._count(fused=0, dequantized=1)

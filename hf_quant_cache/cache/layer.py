@@ -179,6 +179,8 @@ class GrowingLayer(CacheLayerMixin):
         self._device, self._length, self._written = keys.device, end, max(end, self._written)
         self._oldest = max(self._oldest, end - self._usable(store.page_tokens))
         self._store = store
+        if self.is_cross_attention and not self._offloading:
+            self._prepare_for_graphs(store)
         if self.window is not None and not self.record_past:
             self._slide()
         if self._offloading:
@@ -248,6 +250,16 @@ class GrowingLayer(CacheLayerMixin):
         self._store = store
         if self._offloading:
             self.offload()
+
+    def _prepare_for_graphs(self, store: Store, *others: Tensor) -> None:
+        """Give compiled steps counters on the device, and tell CUDA graphs that they need not copy their inputs."""
+        calls = self.ledger.device_calls
+        with torch.inference_mode(False):  # The cache may be used outside of it later.
+            calls = (torch.zeros(2, dtype=torch.int64) if calls is None else calls).to(store.device)
+        self.ledger.device_calls = calls
+        if not torch.compiler.is_compiling():
+            for tensor in (*store.tensors(), calls, *others):
+                torch._dynamo.mark_static_address(tensor)
 
     def _set_length(self, length: int) -> None:
         self._length = length

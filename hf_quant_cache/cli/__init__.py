@@ -5,9 +5,15 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from . import calibrate, evaluate, inspect
+from . import bench, calibrate, evaluate, generate, inspect
 
-COMMANDS: dict[str, ModuleType] = {"inspect": inspect, "calibrate": calibrate, "evaluate": evaluate}
+COMMANDS: dict[str, ModuleType] = {
+    "generate": generate,
+    "inspect": inspect,
+    "calibrate": calibrate,
+    "evaluate": evaluate,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -31,7 +31,7 @@ def started(family, device, max_cache_len, attention=None, length=30, **options)
 
 
 def addresses(cache):
-    return [tensor.data_ptr() for layer in cache.layers for tensor in layer.resident_store().tensors()]
+    return [tensor.data_ptr() for layer in cache._quantized_layers() for tensor in layer.resident_store().tensors()]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,124 @@
+"""Time decode steps beside transformers' caches, interleaved in one run."""
+
+import argparse
+import importlib
+import json
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..bench import report
+from ..bench.contenders import CONTENDERS, RANDOM_MODELS, is_installed, load_model
+from ..bench.kernel_alone import COLD_BYTES, Shape, copy_bandwidth, time_kernels
+from ..bench.model_steps import Case, time_decode, time_prefill
+from .models import MODEL_DTYPES, add_device_argument, positive_int
+
+DEFAULT_CASES = [Case(1, 128), Case(1, 8000)]
+
+
+def _sizes(kind: Callable[..., Any], form: str) -> dict[str, Any]:
+    def parse(text: str) -> Any:
+        try:
+            return kind(*map(positive_int, text.split("x")))
+        except TypeError:
+            raise argparse.ArgumentTypeError(f"expected {form}, got {text!r}") from None
+
+    return {"type": parse, "metavar": form, "nargs": "+", "default": []}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help=f"a hub id, a folder, {' or '.join(RANDOM_MODELS)} (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--decode",
+        **_sizes(Case, "BATCHxCONTEXT[xSTEP]"),
+        help="time decode steps (default, if nothing else is asked for: 1x128 1x8000)",
+    )
+    parser.add_argument("--prefill", type=positive_int, nargs="+", default=[], metavar="TOKENS", help="time prefills")
+    parser.add_argument(
+        "--kernel", **_sizes(Shape, "BATCHxKV_HEADSxGROUPxDIMxTOKENS"), help="time one layer's attention beside SDPA"
+    )
+    parser.add_argument(
+        "--caches",
+        nargs="+",
+        choices=CONTENDERS,
+        default=["int8", "fp8", "dynamic", "static"],
+        metavar="CACHE",
+        help=f"of {', '.join(CONTENDERS)}; times are relative to the first (default: int8 fp8 dynamic static)",
+    )
+    parser.add_argument("--in-pairs", action="store_true", help="hold only the first cache and one other at a time")
+    parser.add_argument("--rounds", type=positive_int, default=15, help="default: %(default)s")
+    parser.add_argument("--model-dtype", choices=MODEL_DTYPES[1:], help="default: bfloat16 on a GPU, float32 on a CPU")
+    add_device_argument(parser)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw step time against context")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    device, rounds = arguments.device, arguments.rounds
+    dtype_name = arguments.model_dtype or ("float32" if device.type == "cpu" else "bfloat16")
+    dtype = getattr(torch, dtype_name)
+    cases = arguments.decode or ([] if arguments.prefill or arguments.kernel else DEFAULT_CASES)
+    _check_outputs(arguments, has_steps=bool(cases))
+    results = {"environment": report.environment(device) | {"model_dtype": dtype_name, "rounds": rounds}}
+    print(", ".join(f"{key}: {value}" for key, value in results["environment"].items() if value))
+
+    def record(section: str, rows: Iterable[report.Row]) -> None:
+        rows = list(rows)
+        results.setdefault(section, []).extend(rows)
+        if rows:
+            print(f"\n{report.table(rows)}", flush=True)
+        if arguments.json:  # After each table, so that a run which is cut short keeps what it measured.
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+    torch.manual_seed(0)
+    try:
+        if arguments.kernel:
+            is_toy = arguments.model == "random-toy"
+            record("copy", [{"gb_per_s": copy_bandwidth(device, rounds, 1 << 16 if is_toy else 1 << 30)}])
+            for shape in arguments.kernel:
+                record("kernel", time_kernels(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
+        if cases or arguments.prefill:
+            model = load_model(arguments.model, dtype, device)
+            results["environment"]["model"] = arguments.model
+            names = _installed(arguments.caches, model.config)
+            for tokens in arguments.prefill:
+                record("prefill", time_prefill(model, names, tokens, rounds))
+            for case in cases:
+                torch.compiler.reset()  # Each case is compiled for its own shapes.
+                record("decode", time_decode(model, names, case, rounds, arguments.in_pairs))
+    except torch.OutOfMemoryError as error:
+        raise MemoryError("The caches do not fit the device together. Try --in-pairs, or a smaller case.") from error
+    if arguments.plot:
+        hardware = (
+            results["environment"]["gpu"] or f"{torch.get_num_threads()} threads of {results['environment']['cpu']}"
+        )
+        report.plot_steps(results["decode"], f"{arguments.model}, {dtype_name}\n{hardware}", arguments.plot)
+
+
+def _check_outputs(arguments: argparse.Namespace, has_steps: bool) -> None:
+    """Before minutes of measuring, not after."""
+    for file in (arguments.json, arguments.plot):
+        if file and not file.parent.is_dir():
+            raise ValueError(f"Cannot write {file}: there is no folder {file.parent}.")
+    if arguments.plot:
+        if not has_steps:
+            raise ValueError("--plot draws decode steps: add --decode.")
+        importlib.import_module("matplotlib")
+
+
+def _installed(names: list[str], model_config: Any) -> list[str]:
+    available = [name for name in dict.fromkeys(names) if is_installed(name, model_config)]
+    if missing := [name for name in names if name not in available]:
+        print(f"Left out, since they are not installed or refuse this model: {', '.join(missing)}", file=sys.stderr)
+    if not available:
+        raise ValueError("None of the chosen caches can run.")
+    return available
