@@ -53,11 +53,11 @@ class GrowingLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor | None:
-        return self._states()[0]
+        return self._states(0)
 
     @property
     def values(self) -> Tensor | None:
-        return self._states()[1]
+        return self._states(1)
 
     def get_seq_length(self) -> int | Tensor:
         return self._length
@@ -289,13 +289,14 @@ class GrowingLayer(CacheLayerMixin):
     def _replace_store(self, store: Store) -> None:
         self._keep(store)
 
-    def _states(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    def _states(self, side: int) -> Tensor | None:
         if self._store is None:
-            return None, None
+            return None
         store, span = self.resident_store(), self.held_span()
         if self.is_cross_attention and self._fused:  # Read at every step, and only by attention.
-            return History(store, span, self.ledger, torch.compiler.is_compiling()).views()
-        return ops.dequantize(store, span)
+            # One step reads both sides, and counts once.
+            return History(store, span, Ledger() if side else self.ledger, torch.compiler.is_compiling()).views()[side]
+        return ops.dequantize(store, span)[side]
 
 
 _grow_outside_graph = torch.compiler.disable(GrowingLayer._grow)

@@ -68,7 +68,9 @@ def run(arguments: argparse.Namespace) -> None:
     dtype = getattr(torch, dtype_name)
     cases = arguments.decode or ([] if arguments.prefill or arguments.kernel else DEFAULT_CASES)
     _check_outputs(arguments, has_steps=bool(cases))
-    results = {"environment": report.environment(device) | {"model_dtype": dtype_name, "rounds": rounds}}
+    results: dict[str, Any] = {
+        "environment": report.environment(device) | {"model_dtype": dtype_name, "rounds": rounds}
+    }
     print(", ".join(f"{key}: {value}" for key, value in results["environment"].items() if value))
 
     def record(section: str, rows: Iterable[report.Row]) -> None:

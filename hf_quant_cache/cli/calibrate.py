@@ -39,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     # Refuse what can be refused before the slow part.
     source = CheckpointFiles(arguments.model, revision=arguments.revision)
-    source.check_local_weights()
     check_destination(arguments.output, arguments.overwrite, None if arguments.scales_only else source)
     if not arguments.scales_only:
         check_exportable(arguments.dtype)

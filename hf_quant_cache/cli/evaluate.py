@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..checkpoint import CheckpointFiles, declares_kv_scheme
+from ..checkpoint import declares_kv_scheme
 from ..checkpoint.staging import check_writable, staged
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation import evaluate
@@ -31,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    CheckpointFiles(arguments.model).check_local_weights()
     if arguments.plot:
         _check_plot(arguments.plot, arguments.overwrite)
     configs = dict(_named_config(name, arguments) for name in arguments.config or ("int8", "fp8"))

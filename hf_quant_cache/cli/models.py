@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
+from ..checkpoint import CheckpointFiles
+
 MODEL_DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -38,6 +40,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model_and_tokenizer(arguments: argparse.Namespace) -> tuple[PreTrainedModel, Any]:
+    CheckpointFiles(arguments.model).check_local_weights()
     hub = {"revision": arguments.revision, "trust_remote_code": arguments.trust_remote_code}
     # Most processors have no 16-bit matrix instructions.
     dtype = arguments.model_dtype or ("float32" if arguments.device.type == "cpu" else "auto")

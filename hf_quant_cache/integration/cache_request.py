@@ -24,6 +24,15 @@ def names_our_backend(cache_config: object) -> bool:
     )
 
 
+def has_kv_scheme(model: PreTrainedModel) -> bool:
+    # Loading can delete the declaration, and the files may be out of reach. compressed-tensors' hook stays.
+    return (
+        model in _checkpoint_configs
+        or declares_kv_scheme(model.config)
+        or any(type(module).__name__ == "QuantizedKVCache" for module in model.modules())
+    )
+
+
 def resolve(model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | None) -> tuple[Config, dict[str, Any]]:
     """The config, fitted to the model's layers, and the cache's other arguments."""
     if isinstance(cache_config, Config):
@@ -35,7 +44,7 @@ def resolve(model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | N
     options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
     if settings.keys() - {"backend", "dtype"}:
         return _fitted(Config.from_dict(settings), model), options
-    config = _checkpoint_config(model) if declares_kv_scheme(model.config) else Config.dynamic("int8")
+    config = _checkpoint_config(model) if has_kv_scheme(model) else Config.dynamic("int8")
     if settings.get("dtype", config.dtype) != config.dtype:  # A checkpoint's scales suit only its own dtype.
         config = Config.dynamic(settings["dtype"])
     return _fitted(config, model), options
@@ -47,10 +56,11 @@ def _checkpoint_config(model: PreTrainedModel) -> Config:
         try:
             revision = getattr(model.config, "_commit_hash", None)
             _checkpoint_configs[model] = Config.from_pretrained(model.config.name_or_path, revision=revision)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise ValueError(
-                f"The model has a KV-cache scheme, but its scales cannot be read from {model.config.name_or_path!r} "
-                f"({error}). Pass `cache_config=CompressedTensorsQuantizedCacheConfig.from_pretrained(...)`."
+                f"The model has a KV-cache scheme, but its scales cannot be used from {model.config.name_or_path!r}: "
+                f"{error} If they are elsewhere, pass "
+                "`cache_config=CompressedTensorsQuantizedCacheConfig.from_pretrained(...)`."
             ) from error
     return _checkpoint_configs[model]
 

@@ -8,9 +8,8 @@ from transformers import EncoderDecoderCache, GenerationConfig, GenerationMixin,
 
 from .._compat import cache_argument_of
 from ..cache import CompressedTensorsCache
-from ..checkpoint import declares_kv_scheme
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from .cache_request import names_our_backend, resolve
+from .cache_request import has_kv_scheme, names_our_backend, resolve
 from .patch import Patch
 
 
@@ -51,7 +50,7 @@ def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
 def _asks_for_our_cache(model: PreTrainedModel, generation_config: GenerationConfig) -> bool:
     settings = generation_config.cache_config
     if generation_config.cache_implementation == "quantized":
-        return names_our_backend(settings) or (not settings and declares_kv_scheme(model.config))
+        return names_our_backend(settings) or (not settings and has_kv_scheme(model))
     if names_our_backend(settings):
         warnings.warn(
             'This `cache_config` has no effect without `cache_implementation="quantized"`: the cache is not quantized.',

@@ -71,7 +71,9 @@ def test_cell(native, family, mode, tmp_path):
         rest = generate(model, {"input_ids": start.sequences, "attention_mask": mask}, cache=cache, steps=9, **options)
         assert_ran(cache, native, table()[family, mode])
         assert torch.equal(rest.sequences, output.sequences)
-        torch.testing.assert_close(torch.stack(rest.logits), torch.stack(output.logits[5:]), rtol=0, atol=1e-5)
+        # A GPU sums experts in no fixed order, and the last bit of a query can tip its rounding to float16.
+        tolerance = 1e-5 if native.device == "cpu" else 2e-3
+        torch.testing.assert_close(torch.stack(rest.logits), torch.stack(output.logits[5:]), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma 2", "Gemma 3n", "gpt-oss", "Qwen 3.5", "T5"])

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from .addressing import TILE, live_range, load_codes, locate_block, scale_pointers
-from .launch import PLACE_UNSPECIALIZED, strides_of
 from .conversion import INT8, codes_as_half, half_unit, round_to, unpack_token_scales
+from .launch import PLACE_UNSPECIALIZED, strides_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Weights go up to 2^HEADROOM rather than 1, which keeps the small ones normal in float16.

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..store import Span, Store, batch_size, empty_history, with_contiguous_rows
 from .addressing import TILE, code_pointers, live_range, load_codes, locate_block, scale_pointers
-from .launch import PLACE_UNSPECIALIZED, Call, Device, describe, layout_of, place_arguments, place_variant, strides_of
 from .conversion import codes_as_half, fit_token_scales, half_unit, round_to, to_codes, unpack_token_scales
+from .launch import PLACE_UNSPECIALIZED, Call, Device, describe, layout_of, place_arguments, place_variant, strides_of
 
 
 @triton.jit
