@@ -14,6 +14,7 @@ from ..ops import Span, Store, reference
 from ..ops.dispatch import moved
 from ..ops.store import CAPACITY_STEP, TILE, resized, round_up
 from .history import History, Ledger
+from .sharding import for_own_heads
 
 MAX_FUSED_STEP = 16  # Longer steps are matrix-bound: the model's own attention does them better.
 
@@ -239,7 +240,8 @@ class GrowingLayer(CacheLayerMixin):
         return 0 if self.window is None else max(length - self.window + 1, 0)
 
     def _allocate(self, keys: Tensor, values: Tensor, tokens: int) -> Store:
-        return ops.allocate(self._schemes(), keys, values, keys.shape[0], self._capacity_for(tokens))
+        key_scheme, value_scheme = (for_own_heads(scheme, keys.shape[1]) for scheme in self._schemes())
+        return ops.allocate((key_scheme, value_scheme), keys, values, keys.shape[0], self._capacity_for(tokens))
 
     def _store_on(self, device: torch.device) -> Store:
         """An offloaded or loaded store follows its model."""

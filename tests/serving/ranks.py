@@ -1,0 +1,46 @@
+"""What each tensor-parallel rank runs, and one process alone for comparison: `python -m tests.serving.ranks FOLDER`."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+from hf_quant_cache import CompressedTensorsCache
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+
+from ..families import prompts
+from ..generation import cache_of, generate, route_of, step_logits
+
+
+def observe(model, config):
+    inputs = prompts(batch=2, padding=3)
+    outputs = {
+        "static": generate(model, inputs, config, steps=4),
+        "own cache": generate(model, inputs, cache=CompressedTensorsCache(config, max_cache_len=20), steps=4),
+        "dynamic": generate(model, inputs, Config.dynamic("int8"), steps=4),
+    }
+    return {
+        name: {
+            "logits": step_logits(output),
+            "codes": cache_of(output)._quantized_value_cache[0],
+            "route": (route_of(cache_of(output)), cache_of(output).stats().backend),
+        }
+        for name, output in outputs.items()
+    }
+
+
+def main(folder):
+    sharding = DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]))
+    seen = {}
+    for path in sorted(folder.glob("*/config.json")):
+        model = AutoModelForCausalLM.from_pretrained(path.parent, distributed_config=sharding)
+        seen[path.parent.name] = observe(model, Config.from_pretrained(path.parent / "scales"))
+    torch.save(seen, folder / f"rank{os.environ['RANK']}.pt")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
