@@ -29,6 +29,17 @@ INT8 = CodeType("int8", 0, torch.int8, -128.0, 127.0)
 E4M3 = CodeType("fp8", 1, torch.float8_e4m3fn, -448.0, 448.0)
 E5M2 = CodeType("fp8_e5m2", 2, torch.float8_e5m2, -57344.0, 57344.0)
 CODE_TYPES = {code_type.name: code_type for code_type in (INT8, E4M3, E5M2)}
+# What MI300 stores for E4M3. The same bits mean half as much, so its scales are doubled; it has no -0. Nobody asks
+# for it by name, and it never reaches a file. It could count to 240, but stops where E4M3 does.
+E4M3_FNUZ = CodeType("fp8_fnuz", 3, torch.float8_e4m3fnuz, -224.0, 224.0)
+
+
+@torch.compiler.assume_constant_result
+def uses_fnuz(device: torch.device) -> bool:
+    """Whether the device's own e4m3 is `E4M3_FNUZ`."""
+    if device.type != "cuda" or not torch.version.hip:
+        return False
+    return torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx94")
 
 
 def code_type_named(name: str) -> CodeType:

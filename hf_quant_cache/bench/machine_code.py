@@ -22,10 +22,11 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from .. import ops
-from ..formats import CODE_TYPES, Scheme
+from ..formats import CODE_TYPES, E4M3_FNUZ, Scheme
 from ..ops.store import empty_attention_output, empty_history
 from ..ops.triton.attention_launch import attention_call
 from ..ops.triton.launch import Call, Device, conversion_for
+from ..ops.triton.scattering import scatter_call
 from ..ops.triton.transfer import transfer_call
 
 # Multiprocessors, and the shared memory of each in KiB.
@@ -35,6 +36,7 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), 132, 228),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 64),
 }
+STORED_TYPES = CODE_TYPES | {E4M3_FNUZ.name: E4M3_FNUZ}
 
 
 @dataclass
@@ -53,7 +55,7 @@ def calls(target: str, code: str, scales: str, width: int = 128, extras: bool = 
     """The launches of one decode step at Llama-3.1-8B's shape. `extras` turns on every optional branch."""
     gpu, multiprocessors, shared = TARGETS[target]
     device = Device(multiprocessors, shared << 10, conversion_for(gpu.arch if gpu.backend == "cuda" else None))
-    scheme = Scheme(CODE_TYPES[code], None if scales == "dynamic" else (1.0,))
+    scheme = Scheme(STORED_TYPES[code], None if scales == "dynamic" else (1.0,))
     steps = 16 if extras else 1
     states = torch.zeros(1, 8, steps, width, dtype=torch.bfloat16)
     query = torch.zeros(1, 32, steps, width, dtype=torch.bfloat16)
@@ -64,6 +66,7 @@ def calls(target: str, code: str, scales: str, width: int = 128, extras: bool = 
         span = span._replace(end=torch.tensor(4096), table=torch.zeros(1, 256, dtype=torch.int32))
         mask, softcap, sinks = torch.zeros(1, 1, steps, 4096), 50.0, torch.zeros(32)
     yield "append", transfer_call(device, store, span, states, states, (None, None))
+    yield "scatter", scatter_call(device, store, torch.arange(steps), *[states[0].transpose(0, 1)] * 2)
     yield "dequantize", transfer_call(device, store, span, states, states, empty_history(store, span))
     output = empty_attention_output(store, query)
     yield "attend", attention_call(device, store, span, query, mask, 0.1, softcap, sinks, output)
@@ -135,7 +138,7 @@ def _number(pattern: str, text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("--dtypes", nargs="+", choices=CODE_TYPES, default=list(CODE_TYPES))
+    parser.add_argument("--dtypes", nargs="+", choices=STORED_TYPES, default=list(CODE_TYPES))
     parser.add_argument("--scales", nargs="+", choices=["dynamic", "static"], default=["dynamic", "static"])
     parser.add_argument("--width", type=int, default=128, help="the head size")
     parser.add_argument("--extras", action="store_true", help="with pages, 16 steps, a mask, softcap and sinks")

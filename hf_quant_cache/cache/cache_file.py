@@ -65,7 +65,7 @@ def write(
 
 def _token_tensors(prefix: str, layer: GrowingLayer) -> dict[str, Tensor]:
     tensors = {}
-    for side, tokens in zip(_SIDES, layer.held_tokens(), strict=True):
+    for side, tokens in zip(_SIDES, map(Tokens.portable, layer.held_tokens()), strict=True):
         tensors[f"{prefix}.{side}.codes"] = tokens.codes.cpu()
         if tokens.scale_words is not None:
             scales, zero_points = unpack_token_scales(tokens.scale_words.cpu())

@@ -59,6 +59,20 @@ def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
         kernels(store.backend).append(store, span, keys, values)
 
 
+def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Quantize `keys` and `values` `[tokens, heads, width]` into `slots` `[tokens]`, counted through all the pages."""
+    if slots.ndim != 1 or slots.dtype != torch.int64 or slots.device != store.device:
+        raise ValueError(f"The slots must be int64 [tokens] on {store.device}, got {slots.dtype} {list(slots.shape)}.")
+    for name, states, plane in (("keys", keys, store.keys), ("values", values, store.values)):
+        shape = [len(slots), store.heads, plane.width]
+        if list(states.shape) != shape or states.dtype != store.dtype or states.device != slots.device:
+            raise ValueError(
+                f"The {name} must be {shape} in {store.dtype} on {slots.device}, "
+                f"got {list(states.shape)} in {states.dtype} on {states.device}."
+            )
+    kernels(store.backend).scatter(store, slots, keys, values)
+
+
 def dequantize(store: Store, span: Span, new: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
     """The keys and values `[batch, heads, span.columns, width]`, zero where not live.
 

@@ -23,6 +23,19 @@ class Tokens(NamedTuple):
     codes: Tensor  # int8 or float8 [batch, heads, tokens, width]
     scale_words: Tensor | None  # int32 [batch, heads, tokens]; None with static scales
 
+    def portable(self) -> "Tokens":
+        """As a file holds them: never in `E4M3_FNUZ`."""
+        return self._as_e4m3(formats.E4M3) if self.codes.dtype == formats.E4M3_FNUZ.dtype else self
+
+    def _as_e4m3(self, code_type: formats.CodeType) -> "Tokens":
+        """The same values, from one kind of e4m3 in the other."""
+        factor = code_type.highest / (formats.E4M3_FNUZ if code_type == formats.E4M3 else formats.E4M3).highest
+        codes = (self.codes.float() * factor).to(code_type.dtype)
+        if self.scale_words is None:
+            return Tokens(codes, None)
+        scale, zero = formats.unpack_token_scales(self.scale_words)
+        return Tokens(codes, formats.pack_token_scales(scale / factor, zero))
+
 
 def locate(store: Store, span: Span, positions: Tensor | None = None) -> Slots:
     """Find `positions` (`[tokens]` or `[batch, tokens]`; by default the span's columns)."""
@@ -55,6 +68,8 @@ def write_tokens(store: Store, slots: Slots, keys: Tokens, values: Tokens) -> No
     slot = slots.slot[slots.live]
     index = (slots.page[slots.live], slice(None), slot // TILE, slot % TILE)
     for plane, rows, tokens in zip((store.keys, store.values), _token_rows(store), (keys, values), strict=True):
+        if tokens.codes.dtype != plane.code_type.dtype:
+            tokens = tokens._as_e4m3(plane.code_type)
         codes = tokens.codes.view(torch.uint8).transpose(1, 2)[slots.live]  # [live, heads, width]
         rows[index] = torch.nn.functional.pad(codes, (0, plane.padded_width - plane.width))
         if tokens.scale_words is not None:
@@ -66,6 +81,14 @@ def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
     write_tokens(store, locate(store, span, positions), _quantize(store.keys, keys), _quantize(store.values, values))
 
 
+def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    slots = slots[None]
+    live = (slots >= 0) & (slots < store.pages * store.page_tokens)
+    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    where = Slots(slots // store.page_tokens, slots % store.page_tokens, live)
+    write_tokens(store, where, _quantize(store.keys, keys), _quantize(store.values, values))
+
+
 def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:
     if keys is not None and values is not None:
         append(store, span, keys, values)
@@ -73,14 +96,24 @@ def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | N
 
 
 def attend(
-    store: Store, span: Span, query: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+    store: Store,
+    span: Span,
+    query: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+    qk_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Tensor:
     slots = locate(store, span)
     keys, values = _history(store, slots, torch.float32)
     live = slots.live[:, None, None, :]
     if mask is not None:
         live = live & mask if mask.dtype == torch.bool else mask.where(live, -torch.inf)
-    return float_attention(query.float(), keys, values, live, scale, softcap, sinks).to(query.dtype)
+    rows = query.float() if qk_scale is None else query * _over_stored_scale(qk_scale, store.keys)[:, None]
+    output = float_attention(rows, keys, values, live, scale, softcap, sinks)
+    return (output if v_scale is None else output * _over_stored_scale(v_scale, store.values)).to(query.dtype)
 
 
 def float_attention(
@@ -115,6 +148,11 @@ def _token_rows(store: Store) -> tuple[Tensor, Tensor]:
 def _head_scales(plane: Plane, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     pairs = plane.scales.to(dtype)[:, :, None, None]  # [heads, 2, 1, 1]
     return pairs[:, 0], pairs[:, 1]
+
+
+def _over_stored_scale(scales: Tensor, plane: Plane) -> Tensor:
+    """`[query_heads, 1]`: what turns the stored scale of each query head's KV head into its own."""
+    return (scales.view(len(plane.scales), -1) / plane.scales[:, :1]).view(-1, 1)
 
 
 def _quantize(plane: Plane, states: Tensor) -> Tokens:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import CodeType, Scheme
+from .. import formats
+from ..formats import E4M3, E4M3_FNUZ, CodeType, Scheme
 
 TILE = 16  # Tokens per tile; widths are padded to it too, so that every row is whole 16-byte vectors.
 CAPACITY_STEP = 128  # A ring's size is a multiple of this, so that no kernel block straddles its seam.
@@ -135,9 +136,14 @@ def allocate_plane(scheme: Scheme, like: Tensor, pages: int, page_tokens: int) -
         raise ValueError(f"Heads must be 1 to {MAX_WIDTH} wide, got {width}.")
     tiles = (pages, heads, page_tokens // TILE)
     codes = like.new_empty((*tiles, TILE * round_up(width, TILE)), dtype=torch.uint8)
+    becomes_fnuz = scheme.code_type == E4M3 and formats.uses_fnuz(like.device)
+    code_type = E4M3_FNUZ if becomes_fnuz else scheme.code_type
     if scheme.scales is None:
-        return Plane(codes, like.new_empty((*tiles, TILE), dtype=torch.int32), scheme.code_type, width)
-    return Plane(codes, _head_scales(scheme, heads, like.dtype).to(like.device), scheme.code_type, width)
+        return Plane(codes, like.new_empty((*tiles, TILE), dtype=torch.int32), code_type, width)
+    pairs = _head_scales(scheme, heads, like.dtype)
+    if becomes_fnuz:
+        pairs = pairs * pairs.new_tensor([2.0, 0.5])
+    return Plane(codes, pairs.to(like.device), code_type, width)
 
 
 def _head_scales(scheme: Scheme, heads: int, dtype: torch.dtype) -> Tensor:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..formats import CODE_TYPES, MODEL_DTYPES
+from ..formats import CODE_TYPES, E4M3_FNUZ, MODEL_DTYPES
 from .backends import kernels
 from .store import Plane, Span, Store, empty_attention_output, empty_history
 
-_CODE_TYPE_OF_ID = {code_type.kernel_id: code_type for code_type in CODE_TYPES.values()}
+_CODE_TYPE_OF_ID = {code_type.kernel_id: code_type for code_type in (*CODE_TYPES.values(), E4M3_FNUZ)}
 # A custom op takes no tuples of mixed kinds, so every op starts with a flattened store and span.
 _PLACE = "Tensor{}[] tensors, Tensor? end, Tensor? table, SymInt[] numbers, str backend"
 

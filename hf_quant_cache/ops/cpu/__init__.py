@@ -10,10 +10,15 @@ from ..store import Span, Store, empty_attention_output, empty_history, with_con
 
 # After torch, so that both share one OpenMP runtime and its threads.
 _kernels = importlib.import_module(f"{__name__}._kernels")
+_NO_SPAN = Span(0, 0, 0, 0)
 
 
 def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
     _kernels.transfer(_place(store, span), _capsule(keys), _capsule(values), None, None)
+
+
+def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    _kernels.scatter(_place(store, _NO_SPAN), _capsule(slots), _capsule(keys[None]), _capsule(values[None]))
 
 
 def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -23,12 +28,19 @@ def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | N
 
 
 def attend(
-    store: Store, span: Span, query: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+    store: Store,
+    span: Span,
+    query: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+    qk_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Tensor:
     output = empty_attention_output(store, query)
-    sinks = None if sinks is None else sinks.float()
-    place = _place(store, span)
-    _kernels.attend(place, _capsule(query), _capsule(mask), scale, softcap, _capsule(sinks), to_dlpack(output))
+    per_head = _capsule(None if sinks is None else sinks.float()), _capsule(qk_scale), _capsule(v_scale)
+    _kernels.attend(_place(store, span), _capsule(query), _capsule(mask), scale, softcap, *per_head, to_dlpack(output))
     return output
 
 

@@ -149,15 +149,22 @@ INLINE const char *query_row_of(const Job *job, const Array *array, int64_t sequ
     return array->data ? row_of(array, sequence, head * job->group + row / job->steps, row % job->steps) : NULL;
 }
 
+/* What turns the plane's static scale into the one that the caller gave for this query head. */
+INLINE float rescaling(const float *given, const Plane *plane, int64_t head, int64_t query_head) {
+    return given ? given[query_head] / plane->head_scales[2 * head] : 1.0f;
+}
+
 static void load_queries(Queries *blocks, const Job *job, int64_t sequence, int64_t head) {
     const Plane *keys = &job->place->keys;
     const Array *query = &job->attention->query;
     for (int64_t r = 0; r < job->rows; r++) {
         float row[MAX_WIDTH];
         Floats largest = splat(0), sum = splat(0);
+        const int64_t query_head = head * job->group + r / job->steps;
+        const float scale = job->attention->scale * rescaling(job->attention->qk_scales, keys, head, query_head);
         load_padded_row(row, query_row_of(job, query, sequence, head, r), query->element, keys);
         for (int i = 0; i < keys->padded_width; i += LANES) {
-            STORE(row + i, LOAD(Floats, row + i) * job->attention->scale);
+            STORE(row + i, LOAD(Floats, row + i) * scale);
             largest = greater(absolute(LOAD(Floats, row + i)), largest);
         }
         set_weights(&blocks[r / MAX_ROWS].weights[r % MAX_ROWS], row, keys->padded_width, lane_max(largest), keys->type);
@@ -176,7 +183,7 @@ static void score_chunk(float scores[MAX_ROWS][CHUNK], const Chunk *chunk, const
             upcoming[p] = chunk->values[t] + (p < value_pieces ? p : 0) * TILE * TILE;
         }
         const Lines tokens = {pieces, width / TILE, TILE, width};
-        multiply(rows, place->keys.type, scores[0] + t * TILE, CHUNK, queries->weights, tokens, upcoming);
+        multiply(rows, bit_layout(place->keys.type), scores[0] + t * TILE, CHUNK, queries->weights, tokens, upcoming);
     }
 }
 
@@ -217,7 +224,7 @@ static void attend_split(const Job *job, int64_t task, Queries *queries) {
                                           job->attention, block->weights[r].unit, block->sums[r],
                                           query_row_of(job, &job->attention->mask, sequence, head, row + r));
             const Lines lines = {chunk.values, chunk.tiles, width, TILE};
-            multiply(rows, place->values.type, channels[0], MAX_WIDTH, weights, lines, next_keys);
+            multiply(rows, bit_layout(place->values.type), channels[0], MAX_WIDTH, weights, lines, next_keys);
             for (int r = 0; r < rows; r++) {
                 float *output = partial_of(job, task, row + r)->output;
                 for (int i = 0; i < width; i++) output[i] += channels[r][i] * weights[r].unit - zero_terms[r];
@@ -242,10 +249,11 @@ static void merge_row(const Job *job, int64_t sequence_and_head, int64_t row) {
         sum += share * partial->sum;
         for (int i = 0; i < place->values.padded_width; i++) merged[i] += share * partial->output[i];
     }
+    const float scale = rescaling(job->attention->v_scales, &place->values, query_head / job->group, query_head);
     char *target = row_of(output, sequence_and_head / place->heads, row % job->steps, query_head);
     for (int i = 0; i < place->values.width; i += LANES)
         store_some(target + i * element_size(output->element), output->element,
-                   LOAD(Floats, merged + i) / (sum == 0 ? 1 : sum), place->values.width - i);
+                   LOAD(Floats, merged + i) / (sum == 0 ? 1 : sum) * scale, place->values.width - i);
 }
 
 static bool attend(const Place *place, const Attention *attention) {

@@ -84,7 +84,7 @@ static bool open_plane(Place *place, Plane *plane, PyObject *arguments) {
     PyObject *codes_capsule, *scales_capsule;
     int type;
     if (!PyArg_ParseTuple(arguments, "OOii", &codes_capsule, &scales_capsule, &type, &plane->width)) return false;
-    REQUIRE(type >= CODE_INT8 && type <= CODE_E5M2, "unknown code type %d", type);
+    REQUIRE(type >= CODE_INT8 && type <= CODE_E4M3_FNUZ, "unknown code type %d", type);
     REQUIRE(plane->width > 0 && plane->width <= MAX_WIDTH, "a head must be 1 to %d wide", MAX_WIDTH);
     plane->type = (CodeType)type;
     plane->padded_width = (plane->width + TILE - 1) / TILE * TILE;
@@ -159,12 +159,37 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *scatter(PyObject *module, PyObject *arguments) {
+    Place place;
+    PyObject *slots_capsule, *keys, *values;
+    Array states[2];
+    if (!PyArg_ParseTuple(arguments, "O&OOO", open_place, &place, &slots_capsule, &keys, &values)) return NULL;
+    const Tensor *slots = open_tensor(slots_capsule, "slots");
+    if (!slots || !check_contiguous(slots, "slots", TYPE_INT, 64, 1, (int64_t[]){ANY}) ||
+        !open_array(&states[0], keys, "keys", (int64_t[]){1, slots->shape[0], place.heads, place.keys.width}, false) ||
+        !open_array(&states[1], values, "values", (int64_t[]){1, slots->shape[0], place.heads, place.values.width}, false))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    kernels->scatter(&place, data_of(slots), states);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+/* `capsule` is None, or float32 [heads]. */
+static bool open_per_head(const float **numbers, PyObject *capsule, const char *name, int64_t heads) {
+    if (capsule == Py_None) return true;
+    const Tensor *tensor = open_tensor(capsule, name);
+    if (!tensor || !check_contiguous(tensor, name, TYPE_FLOAT, 32, 1, &heads)) return false;
+    *numbers = data_of(tensor);
+    return true;
+}
+
 static PyObject *attend(PyObject *module, PyObject *arguments) {
     Place place;
     Attention attention = {0};
-    PyObject *query, *mask, *sinks, *output;
-    if (!PyArg_ParseTuple(arguments, "O&OOffOO", open_place, &place, &query, &mask, &attention.scale,
-                          &attention.softcap, &sinks, &output) ||
+    PyObject *query, *mask, *sinks, *qk_scale, *v_scale, *output;
+    if (!PyArg_ParseTuple(arguments, "O&OOffOOOO", open_place, &place, &query, &mask, &attention.scale,
+                          &attention.softcap, &sinks, &qk_scale, &v_scale, &output) ||
         !open_array(&attention.query, query, "query", (int64_t[]){place.batch, ANY, ANY, place.keys.width}, false))
         return NULL;
     int64_t heads = attention.query.shape[1], steps = attention.query.shape[2];
@@ -177,11 +202,12 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
             REQUIRE(attention.mask.shape[axis] == 1 || attention.mask.shape[axis] == attention.query.shape[axis],
                     "axis %d of mask must be 1 or match the query", axis);
     }
-    if (sinks != Py_None) {
-        const Tensor *tensor = open_tensor(sinks, "sinks");
-        if (!tensor || !check_contiguous(tensor, "sinks", TYPE_FLOAT, 32, 1, &heads)) return NULL;
-        attention.sinks = data_of(tensor);
-    }
+    if (!open_per_head(&attention.sinks, sinks, "sinks", heads) ||
+        !open_per_head(&attention.qk_scales, qk_scale, "qk_scale", heads) ||
+        !open_per_head(&attention.v_scales, v_scale, "v_scale", heads))
+        return NULL;
+    REQUIRE((!attention.qk_scales || place.keys.head_scales) && (!attention.v_scales || place.values.head_scales),
+            "qk_scale and v_scale need static scales");
     bool succeeded;
     Py_BEGIN_ALLOW_THREADS
     succeeded = kernels->attend(&place, &attention);
@@ -207,7 +233,8 @@ static PyObject *build_name(PyObject *module, PyObject *unused) { return PyUnico
 
 static PyMethodDef methods[] = {
     {"transfer", transfer, METH_VARARGS, "transfer(place, new_keys, new_values, history_keys, history_values)"},
-    {"attend", attend, METH_VARARGS, "attend(place, query, mask, scale, softcap, sinks, output)"},
+    {"scatter", scatter, METH_VARARGS, "scatter(place, slots, keys, values)"},
+    {"attend", attend, METH_VARARGS, "attend(place, query, mask, scale, softcap, sinks, qk_scale, v_scale, output)"},
     {"use_portable", use_portable, METH_O, "Run the portable build, or the fastest one. For tests."},
     {"build_name", build_name, METH_NOARGS, "The instruction set in use."},
     {NULL},

@@ -21,5 +21,5 @@
 #pragma clang attribute pop
 #endif
 
-const Kernels avx2_kernels = {"avx2", transfer, attend};
+const Kernels avx2_kernels = {"avx2", transfer, scatter, attend};
 #endif

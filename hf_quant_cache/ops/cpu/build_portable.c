@@ -2,4 +2,4 @@
 #include "attend.h"
 #include "transfer.h"
 
-const Kernels portable_kernels = {"portable", transfer, attend};
+const Kernels portable_kernels = {"portable", transfer, scatter, attend};

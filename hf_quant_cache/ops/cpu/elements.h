@@ -61,11 +61,16 @@ INLINE void store_some(char *target, Element element, Floats x, int count) {
 }
 
 /* An fp8 code is the top of a float16. e4m3 has one exponent bit fewer, and comes out 256 times too small. */
-INLINE float half_to_code_factor(CodeType type) { return type == CODE_E4M3 ? 256.0f : 1.0f; }
+INLINE float half_to_code_factor(CodeType type) {
+    return type == CODE_E4M3 ? 256.0f : type == CODE_E4M3_FNUZ ? 128.0f : 1.0f;
+}
+
+/* The two kinds of e4m3 differ only in that factor. */
+INLINE CodeType bit_layout(CodeType type) { return type == CODE_E4M3_FNUZ ? CODE_E4M3 : type; }
 
 INLINE Shorts fp8_as_halves(const uint8_t *codes, CodeType type) {
     Shorts wide = widen_signed(codes);
-    return type == CODE_E4M3 ? (wide * 128) & (int16_t)0xBF80 : wide * 256;
+    return bit_layout(type) == CODE_E4M3 ? (wide * 128) & (int16_t)0xBF80 : wide * 256;
 }
 
 INLINE void load_sixteen_codes(Floats out[2], const uint8_t *codes, CodeType type) {

@@ -8,7 +8,7 @@
 
 enum { TILE = 16, MAX_WIDTH = 512 };
 
-typedef enum { CODE_INT8, CODE_E4M3, CODE_E5M2 } CodeType;
+typedef enum { CODE_INT8, CODE_E4M3, CODE_E5M2, CODE_E4M3_FNUZ } CodeType;
 typedef enum { ELEMENT_F32, ELEMENT_BF16, ELEMENT_F16, ELEMENT_BOOL } Element;
 
 /* A 4-D tensor whose last axis is contiguous. `data` is NULL for an absent one. */
@@ -44,7 +44,7 @@ typedef struct {
     Array query;  /* [batch, heads, steps, key width] */
     Array mask;   /* [batch | 1, heads | 1, steps | 1, columns] */
     Array output; /* [batch, steps, heads, value width] */
-    const float *sinks;
+    const float *sinks, *qk_scales, *v_scales; /* Each [heads], or NULL. The scales replace the planes' static ones. */
     float scale, softcap;
 } Attention;
 
@@ -53,6 +53,8 @@ typedef struct {
     const char *name;
     /* Appends `new_states` and then writes `history`, each a key and a value array; either pair may be absent. */
     void (*transfer)(const Place *place, const Array new_states[2], const Array history[2]);
+    /* Stores token `t` of the keys and values [1, tokens, heads, width] in slot `slots[t]` of all the pages. */
+    void (*scatter)(const Place *place, const int64_t *slots, const Array states[2]);
     /* False when out of memory. */
     bool (*attend)(const Place *place, const Attention *attention);
 } Kernels;

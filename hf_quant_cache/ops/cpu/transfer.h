@@ -6,7 +6,9 @@
 
 enum { TILES_PER_THREAD = 16 }; /* Less work than this does not pay for waking a thread. */
 
-INLINE float highest_code(CodeType type) { return type == CODE_INT8 ? 127.0f : type == CODE_E4M3 ? 448.0f : 57344.0f; }
+INLINE float highest_code(CodeType type) {
+    return type == CODE_INT8 ? 127.0f : type == CODE_E4M3 ? 448.0f : type == CODE_E4M3_FNUZ ? 224.0f : 57344.0f;
+}
 INLINE float lowest_code(CodeType type) { return type == CODE_INT8 ? -128.0f : -highest_code(type); }
 
 /* The row's scale and zero point, packed into one word. */
@@ -30,15 +32,17 @@ INLINE uint32_t fit_token_scale(const float *row, int width, CodeType type) {
 /* `x` is finite and within the type's range. */
 INLINE EightBytes to_codes(Floats x, CodeType type) {
     if (type == CODE_INT8) return CONVERT((Words)(x + ROUNDER), EightBytes);
-    int dropped_bits = type == CODE_E4M3 ? 20 : 21, bias = type == CODE_E4M3 ? 7 : 15;
-    float smallest_normal = type == CODE_E4M3 ? 0x1p-6f : 0x1p-14f;
+    int dropped_bits = type == CODE_E5M2 ? 21 : 20, bias = type == CODE_E5M2 ? 15 : type == CODE_E4M3 ? 7 : 8;
+    float smallest_normal = 2.0f / (1 << bias);
     Floats magnitude = absolute(x);
     Words bits = (Words)magnitude;
     Words tie_to_even = (1u << (dropped_bits - 1)) - 1 + (bits >> dropped_bits & 1);
     Words normal = (bits + tie_to_even - ((uint32_t)(127 - bias) << 23)) >> dropped_bits;
     Floats subnormal = magnitude * ((1 << (23 - dropped_bits)) / smallest_normal) + ROUNDER;
     Words code = (Words)choose(magnitude < smallest_normal, subnormal, (Floats)normal);
-    return CONVERT(code | ((Words)x >> 24 & 0x80), EightBytes);
+    Words sign = (Words)x >> 24 & 0x80;
+    if (type == CODE_E4M3_FNUZ) sign &= (Words)((code & 0x7F) != 0); /* Its -0 would be NaN. */
+    return CONVERT(code | sign, EightBytes);
 }
 
 static void append_token(const Plane *plane, bool is_value, const char *states, Element element, int64_t head,
@@ -144,6 +148,22 @@ static void transfer(const Place *place, const Array new_states[2], const Array 
                              row_of(states, sequence, head, position - first_new), states->element, head, index,
                              (int)(position - first));
             if (dequantizes) dequantize_tile(place, is_value, &history[is_value], sequence, head, first, index, live);
+        }
+    }
+}
+
+static void scatter(const Place *place, const int64_t *slots, const Array states[2]) {
+    const int64_t tokens = states[0].shape[1], page_tokens = place->tiles_per_page * TILE;
+
+#pragma omp parallel for num_threads(place->threads) if (tokens * place->heads >= 2 * TILES_PER_THREAD * TILE) schedule(static)
+    for (int64_t token = 0; token < tokens; token++) {
+        const int64_t slot = slots[token];
+        if (slot < 0 || slot >= place->pages * page_tokens) continue;
+        for (int64_t head = 0; head < place->heads; head++) {
+            const int64_t index = (slot / page_tokens * place->heads + head) * place->tiles_per_page + slot % page_tokens / TILE;
+            for (int is_value = 0; is_value < 2; is_value++)
+                append_token(is_value ? &place->values : &place->keys, is_value, row_of(&states[is_value], 0, token, head),
+                             states[is_value].element, head, index, (int)(slot % TILE));
         }
     }
 }

@@ -82,7 +82,10 @@ def _merge_splits(partials, first_slot, slot_count, splits, L: tl.constexpr, T: 
 
 
 @triton.jit(
-    do_not_specialize=[*PLACE_UNSPECIALIZED, "query", *strides_of("query"), "mask", *strides_of("mask"), "sinks"]
+    do_not_specialize=[
+        *PLACE_UNSPECIALIZED,
+        *("query", *strides_of("query"), "mask", *strides_of("mask"), "sinks", "qk_scale", "v_scale"),
+    ]
 )
 def attention_kernel(
     key_codes,
@@ -108,6 +111,8 @@ def attention_kernel(
     mask_head_stride: tl.int64,
     mask_step_stride: tl.int64,
     sinks,
+    qk_scale,  # [heads * group] in place of the keys' static scales, or None
+    v_scale,
     output,  # [batch, steps, heads * group, value width]
     partials,
     tickets,
@@ -148,7 +153,9 @@ def attention_kernel(
     q, row_scale = _normalised(q.to(tl.float32))
     key_unit, value_unit = half_unit(L.key_type, L.conversion), half_unit(L.value_type, L.conversion)
     row_scale *= scale * key_unit * (LOG2_E if softcap is None else 1.0)
-    if not KEYS_DYNAMIC:
+    if qk_scale is not None:
+        row_scale *= tl.load(qk_scale + query_head)
+    elif not KEYS_DYNAMIC:
         row_scale *= tl.load(key_scales + 2 * head)
     # What one unit of the keys' zero point takes from each row's score.
     row_offset = tl.sum(q.to(tl.float32), 1) * row_scale / key_unit
@@ -220,7 +227,11 @@ def attention_kernel(
     weight = tl.sum(probabilities, 1)
     total *= value_unit
     if not VALUES_DYNAMIC:
-        total = (total - weight[:, None] * tl.load(value_scales + 2 * head + 1)) * tl.load(value_scales + 2 * head)
+        total -= weight[:, None] * tl.load(value_scales + 2 * head + 1)
+        if v_scale is not None:
+            total *= tl.load(v_scale + query_head)[:, None]
+        else:
+            total *= tl.load(value_scales + 2 * head)
     elif L.value_type == INT8:
         total -= tl.sum(zero_terms, 1)[:, None]
     if splits == 1:

@@ -39,13 +39,21 @@ def plan_for(layout: Layout, device: Device, group: int, steps: int, mask_has_ro
 
 
 def attend(
-    store: Store, span: Span, query: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+    store: Store,
+    span: Span,
+    query: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+    qk_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Tensor:
     output = empty_attention_output(store, query)
     if output.numel():
-        attention_call(describe(query.device), store, span, query, mask, scale, softcap, sinks, output).run(
-            query.device
-        )
+        device = describe(query.device)
+        call = attention_call(device, store, span, query, mask, scale, softcap, sinks, output, qk_scale, v_scale)
+        call.run(query.device)
     return output
 
 
@@ -59,6 +67,8 @@ def attention_call(
     softcap: float,
     sinks: Tensor | None,
     output: Tensor,
+    qk_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Call:
     layout = layout_of(store, span, device)
     query = with_contiguous_rows(query)
@@ -75,10 +85,11 @@ def attention_call(
     slots = programs * splits * tiling.live_rows if splits > 1 else 1
     partials = query.new_empty(slots * (layout.value_span + 2), dtype=torch.float32)
     inputs = (query, *query.stride()[:3], mask, *mask_strides, None if sinks is None else with_contiguous_rows(sinks))
-    rest = (output, partials, store.tickets, steps, scale, softcap or None, layout, tiling)
+    rest = (qk_scale, v_scale, output, partials, store.tickets, steps, scale, softcap or None, layout, tiling)
     arguments = (*place_arguments(store, span), *inputs, *rest)
     dtypes = (query.dtype, None if mask is None else mask.dtype, None if sinks is None else sinks.dtype)
-    variant = (layout, tiling, warps, *place_variant(store, span), *dtypes, steps, not softcap)
+    absent = (not softcap, qk_scale is None, v_scale is None)
+    variant = (layout, tiling, warps, *place_variant(store, span), *dtypes, steps, *absent)
     return Call(
         attention_kernel, (programs, splits, 1), arguments, {"num_warps": warps, "enable_fp_fusion": True}, variant
     )

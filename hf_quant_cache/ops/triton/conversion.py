@@ -10,6 +10,8 @@ from ... import formats
 
 INT8 = tl.constexpr(formats.INT8.kernel_id)
 E4M3 = tl.constexpr(formats.E4M3.kernel_id)
+E5M2 = tl.constexpr(formats.E5M2.kernel_id)
+E4M3_FNUZ = tl.constexpr(formats.E4M3_FNUZ.kernel_id)
 
 # How codes become float16. Left to itself the compiler converts one element at a time, slower than memory delivers.
 PLAIN_BITS = tl.constexpr(0)  # Any target.
@@ -47,7 +49,7 @@ def codes_as_half(codes, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.co
         wide = codes.to(tl.uint16)
         if TYPE == INT8:
             half = (wide ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
-        elif TYPE == E4M3:
+        elif TYPE != E5M2:
             half = ((wide + (wide & 0x80)) << 7).to(tl.float16, bitcast=True)
         else:
             if FINITE:
@@ -55,7 +57,7 @@ def codes_as_half(codes, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.co
             half = (wide << 8).to(tl.float16, bitcast=True)
     elif TYPE == INT8:
         half = _packed(codes, _INT8_PTX)
-    elif TYPE == E4M3 and METHOD == PACKED_BITS:
+    elif TYPE == E4M3_FNUZ or (TYPE == E4M3 and METHOD == PACKED_BITS):
         half = _packed(codes, _E4M3_BITS_PTX)
     elif TYPE == E4M3:
         half = _packed(codes, _E4M3_FINITE_PTX if FINITE else _E4M3_PTX)
@@ -66,8 +68,8 @@ def codes_as_half(codes, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.co
 
 @triton.jit
 def half_unit(TYPE: tl.constexpr, METHOD: tl.constexpr):
-    """Shifted into a float16, which has one more exponent bit, an e4m3 code is 256 times too small."""
-    return 256.0 if TYPE == E4M3 and METHOD != PACKED_FP8 else 1.0
+    """Shifted into a float16, which has one more exponent bit, an e4m3 code is 256 times too small, or fnuz's 128."""
+    return 128.0 if TYPE == E4M3_FNUZ else 256.0 if TYPE == E4M3 and METHOD != PACKED_FP8 else 1.0
 
 
 @triton.jit
@@ -89,15 +91,16 @@ def to_codes(x, TYPE: tl.constexpr):
     if TYPE == INT8:
         bits = (tl.minimum(tl.maximum(x, -128.0), 127.0) + ROUNDER).to(tl.uint32, bitcast=True)
     else:
-        DROPPED: tl.constexpr = 20 if TYPE == E4M3 else 21
-        BIAS: tl.constexpr = 7 if TYPE == E4M3 else 15
+        DROPPED: tl.constexpr = 21 if TYPE == E5M2 else 20
+        BIAS: tl.constexpr = 15 if TYPE == E5M2 else 7 if TYPE == E4M3 else 8
         SMALLEST_NORMAL: tl.constexpr = 2.0 ** (1 - BIAS)
-        magnitude = tl.minimum(tl.abs(x), 448.0 if TYPE == E4M3 else 57344.0)
+        magnitude = tl.minimum(tl.abs(x), 57344.0 if TYPE == E5M2 else 448.0 if TYPE == E4M3 else 224.0)
         raw = magnitude.to(tl.uint32, bitcast=True)
         normal = (raw + ((1 << (DROPPED - 1)) - 1) + ((raw >> DROPPED) & 1) - ((127 - BIAS) << 23)) >> DROPPED
         subnormal = (magnitude * ((1 << (23 - DROPPED)) / SMALLEST_NORMAL) + ROUNDER).to(tl.uint32, bitcast=True)
         bits = tl.where(magnitude < SMALLEST_NORMAL, subnormal, normal)
-        bits |= (x.to(tl.uint32, bitcast=True) >> 24) & 0x80
+        signed = bits | ((x.to(tl.uint32, bitcast=True) >> 24) & 0x80)
+        bits = tl.where((bits & 0x7F) == 0, bits, signed) if TYPE == E4M3_FNUZ else signed  # Its -0 would be NaN.
     return bits.to(tl.uint8)
 
 
@@ -110,7 +113,7 @@ def fit_token_scales(x, TYPE: tl.constexpr):
         low, high = tl.minimum(tl.min(x, 1), 0.0), tl.maximum(tl.max(x, 1), 0.0)
         scale = (high * 0.5 - low * 0.5) * (2.0 / 255)
     else:
-        scale = largest * (1.0 / 448 if TYPE == E4M3 else 1.0 / 57344)
+        scale = largest * (1.0 / 57344 if TYPE == E5M2 else 1.0 / 448 if TYPE == E4M3 else 1.0 / 224)
     words = (tl.maximum(scale, 2.0**-80).to(tl.int32, bitcast=True) + 256) & -256
     if TYPE == INT8:
         zero = (-128.0 - tl.div_rn(low, words.to(tl.float32, bitcast=True))) + ROUNDER

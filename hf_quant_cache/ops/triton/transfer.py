@@ -41,7 +41,7 @@ def _dequantize(x, scales, token_scales, head, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _transfer_side(
+def transfer_side(
     codes,
     scales,
     new_states,
@@ -140,7 +140,7 @@ def transfer_kernel(
 
     for side in tl.static_range(2):
         if tl.program_id(1) == side:
-            _transfer_side(
+            transfer_side(
                 value_codes if side else key_codes,
                 value_scales if side else key_scales,
                 new_values if side else new_keys,
