@@ -29,12 +29,12 @@ from ..ops.triton.launch import Call, Device, conversion_for
 from ..ops.triton.scattering import scatter_call
 from ..ops.triton.transfer import transfer_call
 
-# Multiprocessors, and the shared memory of each in KiB.
+# Each with the multiprocessors of a typical card.
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 108, 164),
-    "sm_89": (GPUTarget("cuda", 89, 32), 128, 100),
-    "sm_90": (GPUTarget("cuda", 90, 32), 132, 228),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 64),
+    "sm_80": (GPUTarget("cuda", 80, 32), 108),
+    "sm_89": (GPUTarget("cuda", 89, 32), 128),
+    "sm_90": (GPUTarget("cuda", 90, 32), 132),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 304),
 }
 STORED_TYPES = CODE_TYPES | {E4M3_FNUZ.name: E4M3_FNUZ}
 
@@ -53,8 +53,8 @@ class Figures:
 
 def calls(target: str, code: str, scales: str, width: int = 128, extras: bool = False) -> Iterator[tuple[str, Call]]:
     """The launches of one decode step at Llama-3.1-8B's shape. `extras` turns on every optional branch."""
-    gpu, multiprocessors, shared = TARGETS[target]
-    device = Device(multiprocessors, shared << 10, conversion_for(gpu.arch if gpu.backend == "cuda" else None))
+    gpu, multiprocessors = TARGETS[target]
+    device = Device(multiprocessors, conversion_for(gpu.arch if gpu.backend == "cuda" else None), gpu.warp_size)
     scheme = Scheme(STORED_TYPES[code], None if scales == "dynamic" else (1.0,))
     steps = 16 if extras else 1
     states = torch.zeros(1, 8, steps, width, dtype=torch.bfloat16)
@@ -128,7 +128,8 @@ def _cuobjdump(flag: str, cubin: bytes) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def _number(pattern: str, text: str) -> int:

@@ -71,7 +71,8 @@ def _build_cache(model: PreTrainedModel, generation_config: GenerationConfig) ->
     if not model.config.is_encoder_decoder:
         return cache
     # Static scales describe self-attention only, and the encoder's states neither slide nor grow.
-    cross = CompressedTensorsCache(Config.dynamic(config.dtype), **options | {"max_cache_len": None})
+    options.pop("max_cache_len", None)
+    cross = CompressedTensorsCache(Config.dynamic(config.dtype), **options)
     cross._is_cross_attention = True
     return _QuantizedEncoderDecoderCache(cache, cross)
 

@@ -7,7 +7,7 @@ products. The last program of a head to finish merges the splits.
 import triton
 import triton.language as tl
 
-from .addressing import TILE, live_range, load_codes, locate_block, scale_pointers
+from .addressing import TILE, live_range, load_codes, load_value_tiles, locate_tiles, scale_pointers
 from .conversion import INT8, codes_as_half, half_unit, round_to, unpack_token_scales
 from .launch import PLACE_UNSPECIALIZED, strides_of
 
@@ -19,7 +19,7 @@ NO_SCORE = tl.constexpr(-3.0e38)
 
 
 @triton.jit
-def _normalised(query):
+def _normalised(query: tl.tensor) -> tl.tuple:
     """float32 `[rows, width]` as float16 and a power of two per row: a bfloat16 query may not fit float16."""
     exponent = (tl.max(tl.abs(query), 1).to(tl.int32, bitcast=True) >> 23) & 255
     exponent = tl.minimum(tl.maximum(exponent, 1), 253)
@@ -28,7 +28,7 @@ def _normalised(query):
 
 
 @triton.jit
-def _soft_cap(scores, cap):
+def _soft_cap(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
     x = scores * (1 / cap)
     decay, square = tl.exp2(tl.abs(x) * (-2 * LOG2_E)), x * x
     # Near zero, `1 - decay` would lose the digits that `cap` then magnifies.
@@ -38,7 +38,19 @@ def _soft_cap(scores, cap):
 
 
 @triton.jit
-def _store_output(output, sinks, sequence, head, rows, steps, total, top, weight, L: tl.constexpr, T: tl.constexpr):
+def _store_output(
+    output: tl.tensor,
+    sinks: tl.tensor,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    steps: tl.tensor,
+    total: tl.tensor,
+    top: tl.tensor,
+    weight: tl.tensor,
+    L: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
     """Finish the softmax of `rows`, whose outputs are `total` `[rows, value span]` over `weight`, times 2^`top`."""
     query_head, is_row = head * T.group + rows // steps, rows < T.group * steps
     if sinks is not None:
@@ -52,14 +64,21 @@ def _store_output(output, sinks, sequence, head, rows, steps, total, top, weight
 
 
 @triton.jit
-def _partial_pointers(partials, slots, slot_count, SPAN: tl.constexpr):
+def _partial_pointers(partials: tl.tensor, slots: tl.tensor, slot_count: tl.tensor, SPAN: tl.constexpr) -> tl.tuple:
     """The scratch holds every slot's output, then every slot's maximum, then every slot's sum."""
     tops = partials + slot_count * SPAN + slots
     return partials + tl.expand_dims(slots, -1) * SPAN, tops, tops + slot_count
 
 
 @triton.jit
-def _merge_splits(partials, first_slot, slot_count, splits, L: tl.constexpr, T: tl.constexpr):
+def _merge_splits(
+    partials: tl.tensor,
+    first_slot: tl.tensor,
+    slot_count: tl.tensor,
+    splits: tl.tensor,
+    L: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
     ROWS: tl.constexpr = T.live_rows
     SPAN: tl.constexpr = L.value_span
     rows = tl.arange(0, ROWS)
@@ -88,40 +107,40 @@ def _merge_splits(partials, first_slot, slot_count, splits, L: tl.constexpr, T: 
     ]
 )
 def attention_kernel(
-    key_codes,
-    key_scales,
-    value_codes,
-    value_scales,
-    end,
-    ends,
-    ends_step,
-    reach,
-    origin,
-    columns,
-    pages,
-    page_tiles,
-    table,
-    table_width,
-    query,  # [batch, heads * group, steps, key width]
+    key_codes: tl.tensor,
+    key_scales: tl.tensor,
+    value_codes: tl.tensor,
+    value_scales: tl.tensor,
+    end: tl.tensor,
+    ends: tl.tensor,
+    ends_step: tl.tensor,
+    reach: tl.tensor,
+    origin: tl.tensor,
+    columns: tl.tensor,
+    pages: tl.tensor,
+    page_tiles: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    query: tl.tensor,  # [batch, heads * group, steps, key width]
     query_batch_stride: tl.int64,
     query_head_stride: tl.int64,
     query_step_stride: tl.int64,
-    mask,  # [batch, heads * group, steps, columns] through strides that may be 0, or None
+    mask: tl.tensor,  # [batch, heads * group, steps, columns] through strides that may be 0, or None
     mask_batch_stride: tl.int64,
     mask_head_stride: tl.int64,
     mask_step_stride: tl.int64,
-    sinks,
-    qk_scale,  # [heads * group] in place of the keys' static scales, or None
-    v_scale,
-    output,  # [batch, steps, heads * group, value width]
-    partials,
-    tickets,
-    steps,
-    scale,
-    softcap,
+    sinks: tl.tensor,
+    qk_scale: tl.tensor,  # [heads * group] in place of the keys' static scales, or None
+    v_scale: tl.tensor,
+    output: tl.tensor,  # [batch, steps, heads * group, value width]
+    partials: tl.tensor,
+    tickets: tl.tensor,
+    steps: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
     L: tl.constexpr,
     T: tl.constexpr,
-):
+) -> None:
     ROWS: tl.constexpr = T.rows
     BLOCK: tl.constexpr = T.block
     VALUE_SPAN: tl.constexpr = L.value_span
@@ -175,12 +194,16 @@ def attention_kernel(
         first = (first_block + index) * BLOCK
         ring_tile = first_ring_tile + index * (BLOCK // TILE)
         ring_tile -= tl.where(ring_tile >= page_tiles, page_tiles, 0)
-        base, tiles, slots, found = locate_block(
-            first, ring_tile, sequence, head, pages, page_tiles, table, table_width, L.heads, BLOCK, L.page_tiles
+        tiles, slots = tl.arange(0, BLOCK) // TILE, tl.arange(0, BLOCK) % TILE
+        base, tiles, found = locate_tiles(
+            first, ring_tile, tiles, sequence, head, pages, page_tiles, table, table_width, L
         )
+        whole_tiles = locate_tiles(
+            first, ring_tile, tl.arange(0, BLOCK // TILE), sequence, head, pages, page_tiles, table, table_width, L
+        )[1]
         # Loads are unmasked, so slots without a token give any finite values; their weights are zero.
         keys = load_codes(key_codes, base, tiles, slots, L.key_width, L.key_span, False)
-        values = load_codes(value_codes, base, tiles, slots, L.value_width, VALUE_SPAN, True)
+        values = load_value_tiles(value_codes, base, whole_tiles, L.value_width, VALUE_SPAN)
         positions = (first + tl.arange(0, BLOCK))[None, :]
         is_seen = found[None, :] & (positions >= start) & (positions < stop)
 
@@ -221,7 +244,7 @@ def attention_kernel(
             weights *= tl.where(is_seen, value_scale, 0.0)
             if L.value_type == INT8:
                 zero_terms = zero_terms * decay + weights * value_zero
-        value_halves = tl.trans(codes_as_half(values, L.value_type, L.conversion, True))
+        value_halves = codes_as_half(values, L.value_type, L.conversion, True)
         total = tl.trans(tl.dot(value_halves, tl.trans(weights.to(tl.float16)), tl.trans(total * decay)))
 
     weight = tl.sum(probabilities, 1)

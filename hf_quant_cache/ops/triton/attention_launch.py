@@ -32,10 +32,16 @@ class Plan(NamedTuple):
 @cache
 def plan_for(layout: Layout, device: Device, group: int, steps: int, mask_has_rows: bool) -> Plan:
     live_rows = min(power_of_two(group * steps), 16)
-    rows = max(live_rows, 16 if layout.conversion == PLAIN_BITS.value else 8)
+    is_nvidia = layout.conversion != PLAIN_BITS.value
+    rows = max(live_rows, 8 if is_nvidia else 16)
+    # As few warps as hold the sums without spills: one alone never waits at a barrier.
+    warps = rows // 8 if is_nvidia and max(layout.key_span, layout.value_span) <= 128 else 4
+    per_multiprocessor = max(4 // warps, 2) if is_nvidia else 4
+    if layout.page_tiles:  # Each block first waits for its page numbers, so more must be under way.
+        warps, per_multiprocessor = max(warps, 2), 6
     merge_splits = max(4096 // (live_rows * layout.value_span), 1)
-    tiling = Tiling(group, rows, live_rows, mask_has_rows, 64, 2, min(merge_splits, 32), 3)
-    return Plan(tiling, 4 if layout.conversion == PLAIN_BITS.value else 2, 4 * device.multiprocessors)
+    tiling = Tiling(group, rows, live_rows, mask_has_rows, min(32 * warps, 64), 2, min(merge_splits, 32), 3)
+    return Plan(tiling, warps, per_multiprocessor * device.multiprocessors)
 
 
 def attend(

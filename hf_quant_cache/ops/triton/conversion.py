@@ -38,12 +38,12 @@ max.f16x2 $0, a, low; max.f16x2 $1, b, low; }""")
 
 
 @triton.jit
-def _packed(codes, PTX: tl.constexpr):
+def _packed(codes: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(PTX, "=r,=r,r", [codes], dtype=tl.float16, is_pure=True, pack=4)
 
 
 @triton.jit
-def codes_as_half(codes, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.constexpr):
+def codes_as_half(codes: tl.tensor, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.constexpr) -> tl.tensor:
     """uint8 codes as float16, in units of `half_unit`. With FINITE, bytes that are no code read as finite too."""
     if METHOD == PLAIN_BITS:
         wide = codes.to(tl.uint16)
@@ -67,13 +67,13 @@ def codes_as_half(codes, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.co
 
 
 @triton.jit
-def half_unit(TYPE: tl.constexpr, METHOD: tl.constexpr):
+def half_unit(TYPE: tl.constexpr, METHOD: tl.constexpr) -> float:
     """Shifted into a float16, which has one more exponent bit, an e4m3 code is 256 times too small, or fnuz's 128."""
     return 128.0 if TYPE == E4M3_FNUZ else 256.0 if TYPE == E4M3 and METHOD != PACKED_FP8 else 1.0
 
 
 @triton.jit
-def round_to(x, DTYPE: tl.constexpr):
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """float32 `x`, rounded to what DTYPE can hold."""
     if DTYPE == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
@@ -85,7 +85,7 @@ def round_to(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def to_codes(x, TYPE: tl.constexpr):
+def to_codes(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """float32 to uint8 codes, saturating. NaN becomes code 0."""
     x = tl.where(x == x, x, 0.0)
     if TYPE == INT8:
@@ -105,7 +105,7 @@ def to_codes(x, TYPE: tl.constexpr):
 
 
 @triton.jit
-def fit_token_scales(x, TYPE: tl.constexpr):
+def fit_token_scales(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """`formats.fit_token_scales` of float32 `[tokens, width]`, packed into int32 `[tokens]`."""
     magnitude = tl.where(x == x, tl.abs(x), float("inf"))
     largest = tl.max(magnitude, 1)
@@ -122,7 +122,7 @@ def fit_token_scales(x, TYPE: tl.constexpr):
 
 
 @triton.jit
-def unpack_token_scales(words):
+def unpack_token_scales(words: tl.tensor) -> tl.tuple:
     """The scale and the zero point. The latter avoids the slow integer-to-float instruction."""
     zero = ((words & 255) ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
     return (words & -256).to(tl.float32, bitcast=True), zero

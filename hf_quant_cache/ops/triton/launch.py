@@ -30,8 +30,8 @@ _compiled: dict[Hashable, Any] = {}
 
 class Device(NamedTuple):
     multiprocessors: int
-    shared_memory: int  # Bytes per multiprocessor.
     conversion: int  # One of the methods in `conversion`.
+    warp_threads: int = 32
 
 
 def conversion_for(capability: int | None) -> int:
@@ -44,13 +44,12 @@ def conversion_for(capability: int | None) -> int:
 @cache
 def describe(device: torch.device) -> Device:
     if triton.knobs.runtime.interpret:
-        return Device(2, 228 << 10, conversion_for(None))
+        return Device(2, conversion_for(None))
     if device.type != "cuda":
         raise ValueError(f"The Triton kernels need a GPU, or TRITON_INTERPRET=1, but the cache is on {device}.")
     properties = torch.cuda.get_device_properties(device)
     capability = None if torch.version.hip else 10 * properties.major + properties.minor
-    shared_memory = getattr(properties, "shared_memory_per_multiprocessor", 64 << 10)
-    return Device(properties.multi_processor_count, shared_memory, conversion_for(capability))
+    return Device(properties.multi_processor_count, conversion_for(capability), properties.warp_size)
 
 
 class Call(NamedTuple):

@@ -15,23 +15,23 @@ _STRIDES = [f"{side}_{axis}_stride" for side in ("key", "value") for axis in ("t
 
 @triton.jit(do_not_specialize=["pages", "page_tiles", "slots", "tokens", "keys", "values", *_STRIDES])
 def scatter_kernel(
-    key_codes,
-    key_scales,
-    value_codes,
-    value_scales,
-    pages,
-    page_tiles,
-    slots,  # int64 [tokens]
-    tokens,
-    keys,  # [tokens, heads, key width]
+    key_codes: tl.tensor,
+    key_scales: tl.tensor,
+    value_codes: tl.tensor,
+    value_scales: tl.tensor,
+    pages: tl.tensor,
+    page_tiles: tl.tensor,
+    slots: tl.tensor,  # int64 [tokens]
+    tokens: tl.tensor,
+    keys: tl.tensor,  # [tokens, heads, key width]
     key_token_stride: tl.int64,
     key_head_stride: tl.int64,
-    values,
+    values: tl.tensor,
     value_token_stride: tl.int64,
     value_head_stride: tl.int64,
     L: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     token, head = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
     slot = tl.load(slots + token, mask=token < tokens, other=-1)
     is_new = (slot >= 0) & (slot // TILE < pages.to(tl.int64) * page_tiles)

@@ -5,13 +5,20 @@ import triton.language as tl
 from torch import Tensor
 
 from ..store import Span, Store, batch_size, empty_history, with_contiguous_rows
-from .addressing import TILE, code_pointers, live_range, load_codes, locate_block, scale_pointers
+from .addressing import TILE, code_pointers, live_range, load_codes, locate_tiles, scale_pointers
 from .conversion import codes_as_half, fit_token_scales, half_unit, round_to, to_codes, unpack_token_scales
 from .launch import PLACE_UNSPECIALIZED, Call, Device, describe, layout_of, place_arguments, place_variant, strides_of
 
 
 @triton.jit
-def _quantize(states, scales, token_scales, is_new, head, TYPE: tl.constexpr):
+def _quantize(
+    states: tl.tensor,
+    scales: tl.tensor,
+    token_scales: tl.tensor,
+    is_new: tl.tensor,
+    head: tl.tensor,
+    TYPE: tl.constexpr,
+) -> tl.tensor:
     """`[tokens, width]` states in units of their codes. Dynamic scales are stored on the way."""
     x = states.to(tl.float32)
     if scales.dtype.element_ty == tl.int32:
@@ -26,7 +33,9 @@ def _quantize(states, scales, token_scales, is_new, head, TYPE: tl.constexpr):
 
 
 @triton.jit
-def _dequantize(x, scales, token_scales, head, DTYPE: tl.constexpr):
+def _dequantize(
+    x: tl.tensor, scales: tl.tensor, token_scales: tl.tensor, head: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
     """The states that float32 codes `[tokens, width]` stand for."""
     if scales.dtype.element_ty == tl.int32:
         scale, zero = unpack_token_scales(tl.load(token_scales))
@@ -42,20 +51,20 @@ def _dequantize(x, scales, token_scales, head, DTYPE: tl.constexpr):
 
 @triton.jit
 def transfer_side(
-    codes,
-    scales,
-    new_states,
-    new_offsets,  # [tokens]
-    history,
-    history_rows,  # [tokens]
-    location,
-    masks,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    new_states: tl.tensor,
+    new_offsets: tl.tensor,  # [tokens]
+    history: tl.tensor,
+    history_rows: tl.tensor,  # [tokens]
+    location: tl.tuple,
+    masks: tl.tuple,
     TYPE: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     IS_VALUE: tl.constexpr,
     CONVERSION: tl.constexpr,
-):
+) -> None:
     base, tiles, slots, head = location
     has_new, is_new, is_column, is_live = masks
     token_scales = scale_pointers(scales, base, tiles, slots)
@@ -90,35 +99,35 @@ def transfer_side(
     ]
 )
 def transfer_kernel(
-    key_codes,
-    key_scales,
-    value_codes,
-    value_scales,
-    end,
-    ends,
-    ends_step,
-    reach,
-    origin,
-    columns,
-    pages,
-    page_tiles,
-    table,
-    table_width,
-    new_keys,  # [batch, heads, steps, key width], or None
+    key_codes: tl.tensor,
+    key_scales: tl.tensor,
+    value_codes: tl.tensor,
+    value_scales: tl.tensor,
+    end: tl.tensor,
+    ends: tl.tensor,
+    ends_step: tl.tensor,
+    reach: tl.tensor,
+    origin: tl.tensor,
+    columns: tl.tensor,
+    pages: tl.tensor,
+    page_tiles: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    new_keys: tl.tensor,  # [batch, heads, steps, key width], or None
     key_batch_stride: tl.int64,
     key_head_stride: tl.int64,
     key_step_stride: tl.int64,
-    new_values,
+    new_values: tl.tensor,
     value_batch_stride: tl.int64,
     value_head_stride: tl.int64,
     value_step_stride: tl.int64,
-    key_history,  # [batch, heads, columns, key width], or None
-    value_history,
-    steps,
-    blocks,
+    key_history: tl.tensor,  # [batch, heads, columns, key width], or None
+    value_history: tl.tensor,
+    steps: tl.tensor,
+    blocks: tl.tensor,
     L: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """One program has one block of one head's keys or values, so it reads back only what it wrote itself."""
     sequence_and_head = tl.program_id(0) // blocks
     sequence, head = sequence_and_head // L.heads, sequence_and_head % L.heads
@@ -127,9 +136,10 @@ def transfer_kernel(
     lowest = tl.maximum(first_new, 0) if key_history is None else origin
     first = (lowest // BLOCK + tl.program_id(0) % blocks) * BLOCK
     ring_tile = first // TILE % page_tiles
-    base, tiles, slots, found = locate_block(
-        first, ring_tile, sequence, head, pages, page_tiles, table, table_width, L.heads, BLOCK, L.page_tiles
-    )
+    tiles, slots = tl.arange(0, BLOCK) // TILE, tl.arange(0, BLOCK) % TILE
+    if BLOCK < TILE:
+        slots += first % TILE
+    base, tiles, found = locate_tiles(first, ring_tile, tiles, sequence, head, pages, page_tiles, table, table_width, L)
     positions = first + tl.arange(0, BLOCK)
     is_live = found & (positions >= start) & (positions < stop)
 
@@ -181,10 +191,10 @@ def transfer_call(
     widest = max(layout.key_span, layout.value_span)
     steps = 0 if keys is None else keys.shape[2]
     tokens = steps if history[0] is None else span.columns
-    if history[0] is not None:
-        block, warps = (16, 8 if widest > 256 else 4) if widest > 128 else (32, 4)
-    else:  # A decode step waits for one token's arithmetic, not for bandwidth.
-        block, warps = (1, 1 if widest <= 128 else 4) if steps <= 16 else (16, 8 if widest > 256 else 4)
+    if history[0] is None and steps <= 16:  # A decode step waits for one token's arithmetic, not for bandwidth.
+        block, warps = 1, 1 if widest <= 128 else 4
+    else:
+        block, warps = 16, (256 if widest > 256 else 128) // device.warp_threads
     blocks = tokens and (tokens + 2 * block - 2) // block  # The first token may be anywhere in its block.
     new = (*_with_strides(keys), *_with_strides(values))
     return Call(
