@@ -1,4 +1,4 @@
-"""Run a command that reads or writes scales in this process."""
+"""Run a command in this process."""
 
 from hf_quant_cache.cli import main
 

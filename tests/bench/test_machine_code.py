@@ -1,0 +1,36 @@
+"""The Triton kernels, compiled for GPUs that need not be present."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.offline_compile
+
+
+def compiled(target, *arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "hf_quant_cache.bench.machine_code", target, *arguments]
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    assert {kernel["kernel"] for kernel in kernels} == {"append", "scatter", "dequantize", "attend"}
+    return kernels
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
+def test_every_kernel_compiles_to_lean_code(target):
+    for kernel in compiled(target, "--dtypes", "int8", "fp8"):
+        assert kernel["spills"] == 0, kernel
+        assert kernel["wide_loads"] > 0 or kernel["kernel"] in ("append", "scatter"), kernel
+        if (target, kernel["kernel"]) == ("sm_90", "attend"):
+            assert kernel["slow_conversions"] == 0
+            assert kernel["instructions"] <= (700 if kernel["dtype"] == "int8" else 500)
+
+
+@pytest.mark.parametrize(("target", "shared_kib"), [("sm_89", 99), ("gfx942", 64)])
+def test_the_widest_heads_with_every_option_fit_the_smallest_shared_memory(target, shared_kib):
+    for kernel in compiled(target, "--dtypes", "fp8_e5m2", "--scales", "dynamic", "--width", "256", "--extras"):
+        assert kernel["shared_bytes"] <= shared_kib << 10, kernel

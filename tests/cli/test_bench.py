@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from hf_quant_cache.cli import main
+
+from .running import error_of, output_of
+
+TOY = ("bench", "random-toy", "--device", "cpu", "--rounds", 2)
+
+
+def test_steps_are_reported_as_a_table_json_and_a_plot(capsys, tmp_path):
+    files = ("--json", tmp_path / "results.json", "--plot", tmp_path / "steps.png")
+    caches = ["int8", "int8-unfused", "dynamic", "static"]
+    output = output_of(capsys, *TOY, "--prefill", 40, "--decode", "2x4096", "1x50x4", "--caches", *caches, *files)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["environment"]["torch"] in output
+    assert [row["cache"] for row in results["prefill"]] == caches
+    assert [(row["step"], row["cache"]) for row in results["decode"]] == [(s, c) for s in (1, 4) for c in caches]
+
+    ours, unfused, dynamic, _ = results["decode"][:4]
+    assert (ours["route"], unfused["route"], dynamic["route"]) == ("cpu, fused", "cpu, dequantized", None)
+    assert dynamic["relative_time"] == dynamic["ms"]["median"] / ours["ms"]["median"]
+    assert dynamic["cache_bytes"] == 2 * 2 * 4096 * 32 * 4  # Sides, sequences, tokens, width, bytes.
+    assert 0.25 < ours["cache_bytes"] / dynamic["cache_bytes"] < 0.35
+    assert ours["peak_bytes"] < dynamic["cache_bytes"] < unfused["peak_bytes"]
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_kernels_are_timed_beside_sdpa_and_a_copy(capsys, tmp_path):
+    output_of(capsys, *TOY, "--kernel", "1x2x2x32x300", "--json", tmp_path / "results.json")
+    results = json.loads((tmp_path / "results.json").read_text())
+    ours, sdpa = results["kernel"][0], results["kernel"][-1]
+    assert (ours["kernel"], sdpa["kernel"][:4]) == ("int8", "sdpa")
+    assert ours["speed_over_sdpa"] == sdpa["ms"]["median"] / ours["ms"]["median"]
+    assert results["copy"][0]["gb_per_s"] > 0
+
+
+def test_bad_requests_stop_before_measuring(capsys, tmp_path):
+    assert "no folder" in error_of(capsys, *TOY, "--json", tmp_path / "missing" / "results.json")
+    assert "--decode" in error_of(capsys, *TOY, "--prefill", 8, "--plot", tmp_path / "steps.png")
+    with pytest.raises(SystemExit):
+        main(["bench", "--decode", "8000"])
+    assert "BATCHxCONTEXT" in capsys.readouterr().err

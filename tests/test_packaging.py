@@ -1,0 +1,64 @@
+"""The package as users install it, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .calibration.subjects import saved_model
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
+
+
+def run(*command, cwd, **variables):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository of the working tree's files, with nothing built."""
+    folder = tmp_path / "source"
+    shutil.copytree(
+        ROOT / "hf_quant_cache", folder / "hf_quant_cache", ignore=shutil.ignore_patterns("*.so", "__pycache__")
+    )
+    for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
+        shutil.copy(ROOT / name, folder)
+    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+def install_and_generate(requirement, folder, **variables):
+    site = folder / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement, cwd=folder, **variables)
+    assert (site / "hf_quant_cache/py.typed").exists()
+    # An editable install of the checkout would supply whatever this one lacks.
+    script = (
+        "import runpy, sys; sys.meta_path = [f for f in sys.meta_path if 'editable' not in repr(f).lower()];"
+        f"import hf_quant_cache; assert hf_quant_cache.__file__.startswith({str(site)!r});"
+        f"runpy.run_path({str(site / 'bin/hf-quant-cache')!r}, run_name='__main__')"
+    )
+    arguments = ["generate", saved_model(folder / "model"), "w1 w2 w3", "--max-new-tokens", "8", "--device", "cpu"]
+    return run(sys.executable, "-c", script, *arguments, cwd=folder, PYTHONPATH=str(site))
+
+
+def test_a_wheel_built_from_the_source_archive_runs_on_the_native_kernel(source, tmp_path):
+    run(sys.executable, "-m", "build", cwd=source)
+    [wheel] = source.glob("dist/*.whl")
+    assert "kernel: cpu, fused" in install_and_generate(wheel, tmp_path).stdout
+
+
+def test_an_install_from_a_git_url_runs_on_the_native_kernel(source, tmp_path):
+    assert "kernel: cpu, fused" in install_and_generate(f"git+{source.as_uri()}", tmp_path).stdout
+
+
+def test_without_a_compiler_it_runs_in_plain_torch_and_warns_once(source, tmp_path):
+    done = install_and_generate(source, tmp_path, CC=str(tmp_path / "no-such-compiler"))
+    assert "kernel: reference, fused" in done.stdout
+    assert done.stderr.count("Reinstall with GCC or Clang") == 1
