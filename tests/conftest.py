@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+OLDER_BUILDS = ("avx2", "portable")  # Of the C kernels. The backend "cpu" is the fastest one.
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
@@ -26,7 +27,7 @@ class Backend:
     """A backend under test, and the device that its tensors belong on."""
 
     def __init__(self, name):
-        self.name = "cpu" if name == "portable" else name
+        self.name = "cpu" if name in OLDER_BUILDS else name
         self.device = "cuda" if name == "triton" and HAS_GPU else "cpu"
         self.is_interpreted = name == "triton" and not HAS_GPU
 
@@ -35,22 +36,24 @@ def _use_backend(name, monkeypatch):
     backend = Backend(name)
     if name == "triton":
         pytest.importorskip("triton")
-    if name in ("cpu", "portable") or backend.device == "cuda":
+    if backend.name == "cpu" or backend.device == "cuda":
         monkeypatch.delenv("HF_QUANT_CACHE_BACKEND", raising=False)  # These must be what the device gets unasked.
     else:
         monkeypatch.setenv("HF_QUANT_CACHE_BACKEND", name)
-    if name != "portable":
+    if name not in OLDER_BUILDS:
         yield backend
         return
     from hf_quant_cache.ops.cpu import _kernels
 
-    _kernels.use_portable(True)
-    assert _kernels.build_name() == "portable"
+    fastest = _kernels.build_name()
+    _kernels.use_build(name)
+    if _kernels.build_name() == fastest:
+        pytest.skip(f"the build in use is {fastest} anyway")
     yield backend
-    _kernels.use_portable(False)
+    _kernels.use_build(None)
 
 
-@pytest.fixture(params=["reference", "cpu", "portable", "triton"])
+@pytest.fixture(params=["reference", "cpu", *OLDER_BUILDS, "triton"])
 def backend(request, monkeypatch):
     """Every backend; Triton in its interpreter where there is no GPU."""
     yield from _use_backend(request.param, monkeypatch)

@@ -1,6 +1,6 @@
 """The C code's own checks, past those in Python, and its builds for other processors."""
 
-import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -79,8 +79,11 @@ def test_bad_attention_arguments_are_refused(filled, changes, message):
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
-def test_avx2_is_chosen_where_the_processor_has_it():
-    assert (cpu._kernels.build_name() == "avx2") == (" avx2 " in Path("/proc/cpuinfo").read_text())
+def test_the_fastest_build_that_the_processor_can_run_is_chosen():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    assert cpu._kernels.build_name() == (
+        "avx512" if "avx512_vnni" in flags else "avx2" if "avx2" in flags else "portable"
+    )
 
 
 @pytest.mark.skipif(not shutil.which("ldd"), reason="needs ldd")
@@ -91,16 +94,7 @@ def test_it_does_not_link_libtorch():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("compiler", "flags", "instruction"),
-    [
-        (f"{platform.machine()}-linux-gnu-gcc", ["-march=x86-64-v4"], "vpternlogd"),
-        ("aarch64-linux-gnu-gcc", [], "fmul\tv"),
-    ],
-    ids=["AVX-512", "NEON"],
-)
-def test_the_portable_code_builds_for(compiler, flags, instruction):
-    if not shutil.which(compiler) or (flags and platform.machine() != "x86_64"):
-        pytest.skip(f"needs {compiler} for that processor")
-    source = Path(cpu.__file__).with_name("build_portable.c")
-    assert instruction in subprocess.check_output([compiler, "-O2", "-S", "-o-", *flags, source], text=True)
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="needs a compiler for 64-bit Arm")
+def test_the_portable_code_builds_for_neon():
+    command = ["aarch64-linux-gnu-gcc", "-O2", "-S", "-o-", Path(cpu.__file__).with_name("build_portable.c")]
+    assert re.search(r"fmul\sv\d+\.4s", subprocess.check_output(command, text=True))

@@ -216,16 +216,24 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static const Kernels *fastest_kernels(void) {
+/* The build of that name if this processor can run it; else, and for NULL, the fastest one that it can. */
+static const Kernels *choose_kernels(const char *name) {
+    const Kernels *usable[3] = {&portable_kernels};
+    int count = 1;
 #if defined(__x86_64__)
-    /* Every processor with both also has F16C. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2_kernels;
+    /* Every processor with AVX2 and FMA has F16C, and every one with VNNI and VL has BW and DQ. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[count++] = &avx2_kernels;
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl")) usable[count++] = &avx512_kernels;
 #endif
-    return &portable_kernels;
+    for (int i = 0; name && i < count; i++)
+        if (strcmp(name, usable[i]->name) == 0) return usable[i];
+    return usable[count - 1];
 }
 
-static PyObject *use_portable(PyObject *module, PyObject *flag) {
-    kernels = flag == Py_True ? &portable_kernels : fastest_kernels();
+static PyObject *use_build(PyObject *module, PyObject *arguments) {
+    const char *name;
+    if (!PyArg_ParseTuple(arguments, "z", &name)) return NULL;
+    kernels = choose_kernels(name);
     Py_RETURN_NONE;
 }
 
@@ -235,7 +243,7 @@ static PyMethodDef methods[] = {
     {"transfer", transfer, METH_VARARGS, "transfer(place, new_keys, new_values, history_keys, history_values)"},
     {"scatter", scatter, METH_VARARGS, "scatter(place, slots, keys, values)"},
     {"attend", attend, METH_VARARGS, "attend(place, query, mask, scale, softcap, sinks, qk_scale, v_scale, output)"},
-    {"use_portable", use_portable, METH_O, "Run the portable build, or the fastest one. For tests."},
+    {"use_build", use_build, METH_VARARGS, "Run the build of that name, or with None the fastest. For tests."},
     {"build_name", build_name, METH_NOARGS, "The instruction set in use."},
     {NULL},
 };
@@ -243,6 +251,6 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    kernels = fastest_kernels();
+    kernels = choose_kernels(NULL);
     return PyModule_Create(&definition);
 }

@@ -48,7 +48,8 @@ INLINE void multiply_rows(const int rows, const CodeType type, float *products, 
         Ints integer_sums[MAX_ROWS][LINES_AT_ONCE];
         Floats float_sums[MAX_ROWS][LINES_AT_ONCE];
         /* Sixteen registers do not hold the sums of four rows and four lines. */
-        const int lines_per_pass = rows == MAX_ROWS || (rows == 3 && type != CODE_INT8) ? 2 : LINES_AT_ONCE;
+        const bool is_crowded = REGISTERS == 16 && (rows == MAX_ROWS || (rows == 3 && type != CODE_INT8));
+        const int lines_per_pass = is_crowded ? 2 : LINES_AT_ONCE;
 #pragma GCC unroll 2
         for (int first = 0; first < LINES_AT_ONCE; first += lines_per_pass) {
 #pragma GCC unroll 4
@@ -66,7 +67,8 @@ INLINE void multiply_rows(const int rows, const CodeType type, float *products, 
 #pragma GCC unroll 4
                     for (int r = 0; r < rows; r++) {
                         if (type == CODE_INT8) {
-                            integer_sums[r][n] += multiply_pairs(wide, LOAD(Shorts, weights[r].integers + p * TILE));
+                            const Shorts row = LOAD(Shorts, weights[r].integers + p * TILE);
+                            integer_sums[r][n] = multiply_add_pairs(wide, row, integer_sums[r][n]);
                         } else {
                             const float *row = weights[r].floats + p * TILE;
                             float_sums[r][n] = multiply_add(low, LOAD(Floats, row), float_sums[r][n]);

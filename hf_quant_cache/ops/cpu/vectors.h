@@ -9,6 +9,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 enum { LANES = 8 };
+#ifdef HQC_AVX512
+enum { REGISTERS = 32 };
+#else
+enum { REGISTERS = 16 };
+#endif
 
 typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
@@ -36,7 +41,13 @@ INLINE Floats choose(Ints condition, Floats yes, Floats no) { return _mm256_blen
 INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Ints multiply_pairs(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints multiply_add_pairs(Shorts a, Shorts b, Ints sums) {
+#ifdef HQC_AVX512
+    return (Ints)_mm256_dpwssd_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#else
+    return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+}
 INLINE Shorts widen_signed(const uint8_t *bytes) { return (Shorts)_mm256_cvtepi8_epi16(LOAD(__m128i, bytes)); }
 INLINE Ints load_signed(const uint8_t *bytes) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
@@ -71,9 +82,9 @@ INLINE Floats choose(Ints condition, Floats yes, Floats no) {
 INLINE Floats greater(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats lesser(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-INLINE Ints multiply_pairs(Shorts a, Shorts b) {
+INLINE Ints multiply_add_pairs(Shorts a, Shorts b, Ints sums) {
     Ints even_a = (Ints)((Words)a << 16) >> 16, even_b = (Ints)((Words)b << 16) >> 16;
-    return even_a * even_b + ((Ints)a >> 16) * ((Ints)b >> 16);
+    return sums + even_a * even_b + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
 INLINE Shorts widen_signed(const uint8_t *bytes) { return CONVERT(LOAD(SixteenBytes, bytes), Shorts); }
 INLINE Ints load_signed(const uint8_t *bytes) { return (Ints)(CONVERT(LOAD(EightBytes, bytes), Words) << 24) >> 24; }
