@@ -5,7 +5,18 @@ from .cache import CompressedTensorsCache
 from .calibration import calibrate
 from .config import CompressedTensorsQuantizedCacheConfig
 from .evaluation import evaluate
+from .linears import quantize_linears
+from .serving import generate_batch, init_continuous_batching
 
-__all__ = ["CompressedTensorsCache", "CompressedTensorsQuantizedCacheConfig", "calibrate", "evaluate", "ops"]
+__all__ = [
+    "CompressedTensorsCache",
+    "CompressedTensorsQuantizedCacheConfig",
+    "calibrate",
+    "evaluate",
+    "generate_batch",
+    "init_continuous_batching",
+    "ops",
+    "quantize_linears",
+]
 
 integration.install()

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from transformers import LlamaForCausalLM, PreTrainedConfig, cache_utils
 
 # The name of the models' cache argument and output field.
@@ -11,6 +13,17 @@ CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forwar
 
 # A positive `crop` once meant the length to keep. That meaning left together with its deprecation wrapper.
 CROP_TAKES_ABSOLUTE_LENGTH = hasattr(cache_utils.DynamicLayer.crop, "__wrapped__")
+
+# The paged cache that we extend. Earlier releases have another, or have not been tried.
+HAS_CONTINUOUS_BATCHING = Version(transformers.__version__).release >= (5, 27)
+
+
+def require_continuous_batching() -> None:
+    if not HAS_CONTINUOUS_BATCHING:
+        raise ValueError(
+            f"Continuous batching over quantized pages needs transformers 5.27 or newer, and this is "
+            f'{transformers.__version__}. Run `pip install "transformers>=5.27"`.'
+        )
 
 
 def cache_argument_of(model: object) -> str:

@@ -139,14 +139,14 @@ def attention_with_softcap_and_sinks(
     return float_attention(query, key, value, mask, scale, softcap or 0.0, s_aux), None
 
 
-def _explicit_mask(*args: Any, allow_is_causal_skip: bool = True, **kwargs: Any) -> Tensor | None:
+def explicit_mask(*args: Any, allow_is_causal_skip: bool = True, **kwargs: Any) -> Tensor | None:
     """SDPA's mask, never left out for several steps: models count on implied causality only under SDPA's name."""
     return sdpa_mask(*args, allow_is_causal_skip=allow_is_causal_skip and kwargs.get("q_length") == 1, **kwargs)
 
 
 def register_name() -> None:
     AttentionInterface.register(NAME, attention_with_softcap_and_sinks)
-    AttentionMaskInterface.register(NAME, _explicit_mask)  # Without one, padded batches get no mask at all.
+    AttentionMaskInterface.register(NAME, explicit_mask)  # Without one, padded batches get no mask at all.
 
 
 def unregister_name() -> None:

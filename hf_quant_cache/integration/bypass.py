@@ -12,12 +12,14 @@ from torch import Tensor
 from ..cache import CompressedTensorsCache
 from .patch import Patch
 
+QUANTIZING_CACHES: list[type] = [CompressedTensorsCache]  # Their `update` takes `round_trip`.
+
 
 class _Current(threading.local):
     """The proxy keeps the call's cache on the model, where two threads would swap theirs."""
 
     def __init__(self) -> None:
-        self.cache: CompressedTensorsCache | None = None
+        self.cache: Any = None
 
 
 _current = _Current()
@@ -31,7 +33,7 @@ def _proxy_class() -> type:
 
 def _remember_cache(add_past_key_values: Callable[..., None]) -> Callable[..., None]:
     def remember(proxy: Any, past_key_values: Any) -> None:
-        _current.cache = past_key_values if isinstance(past_key_values, CompressedTensorsCache) else None
+        _current.cache = past_key_values if isinstance(past_key_values, tuple(QUANTIZING_CACHES)) else None
         add_past_key_values(proxy, past_key_values)
 
     return remember

@@ -8,11 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from hf_quant_cache import CompressedTensorsCache
+from hf_quant_cache import CompressedTensorsCache, generate_batch
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache._compat import HAS_CONTINUOUS_BATCHING
 
 from ..families import prompts
 from ..generation import cache_of, generate, route_of, step_logits
+from .serve import batching, greedy, random_prompts
 
 
 def observe(model, config):
@@ -22,7 +24,7 @@ def observe(model, config):
         "own cache": generate(model, inputs, cache=CompressedTensorsCache(config, max_cache_len=20), steps=4),
         "dynamic": generate(model, inputs, Config.dynamic("int8"), steps=4),
     }
-    return {
+    seen = {
         name: {
             "logits": step_logits(output),
             "codes": cache_of(output)._quantized_value_cache[0],
@@ -30,6 +32,10 @@ def observe(model, config):
         }
         for name, output in outputs.items()
     }
+    if HAS_CONTINUOUS_BATCHING:
+        results = generate_batch(model, random_prompts(5, 40), config, greedy(), batching(max_batch_tokens=24))
+        seen["paged"] = [(result.generated_tokens, result.logprobs) for result in results.values()]
+    return seen
 
 
 def main(folder):

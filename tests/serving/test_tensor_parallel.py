@@ -15,6 +15,7 @@ from hf_quant_cache.formats import INT8, Scheme
 from ..families import FAMILIES
 from ..generation import logit_error
 from .ranks import observe
+from .serve import needs_batching
 
 HEAD_SIZES = torch.tensor([1.0, 8.0, 64.0, 512.0])
 # Llama gives each rank a range of heads. OLMo 2 gathers them, so every rank holds all.
@@ -77,6 +78,17 @@ def test_two_ranks_keep_their_own_heads_and_match_one_process(alone_and_ranks, m
         assert ours["codes"].shape[1] == heads
         assert (ours["codes"].int() - expected["codes"][:, first : first + heads]).abs().max() <= 1
         assert logit_error(ours["logits"], expected["logits"]) < 0.005
+
+
+@needs_batching
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", HEADS_PER_RANK)
+def test_two_ranks_batch_continuously_as_one_process_does(alone_and_ranks, model_type):
+    alone, ranks = alone_and_ranks
+    for seen in ranks:
+        for (tokens, logprobs), expected in zip(seen[model_type]["paged"], alone[model_type]["paged"], strict=True):
+            assert (tokens, len(tokens)) == (expected[0], 8)
+            assert logprobs == pytest.approx(expected[1], abs=0.02)
 
 
 @pytest.mark.parametrize(

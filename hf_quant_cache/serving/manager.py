@@ -1,0 +1,246 @@
+"""transformers' continuous-batching manager, building our cache in place of its own."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers.generation.continuous_batching import continuous_api as stock
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+from transformers.generation.continuous_batching.utils import WorkloadHints
+
+from ..cache.cache import CacheStats
+from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from ..integration import attention
+from ..integration.cache_request import names_our_backend, resolve
+from ..ops.backends import choose_backend
+from ..ops.store import TILE
+from .paged_cache import ATTENTION_NAME, QuantizedPagedCache, StateShapes, check_architecture
+
+# The block table is rewritten at every step. A longer request is served too, but outside of CUDA graphs.
+MAX_TABLE_COLUMNS = 1024
+_REPLACEABLE_ATTENTION = ("eager", "paged|eager", "sdpa", "flex_attention", attention.NAME)
+
+
+class ServedModel(stock.ContinuousMixin):
+    """Runs transformers' `generate_batch` with our manager, and leaves the model's own as it is."""
+
+    def __init__(self, model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | None) -> None:
+        self._model, self._cache_config, self.generation_config = model, cache_config, model.generation_config
+
+    def init_continuous_batching(
+        self,
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        workload_hints: WorkloadHints | None = None,
+    ) -> "QuantizedBatchingManager":
+        generation_config = deepcopy(generation_config or self.generation_config)
+        cache_config = _paged_config(self._model, self._cache_config, generation_config)
+        batching = continuous_batching_config or ContinuousBatchingConfig()
+        return QuantizedBatchingManager(self._model, cache_config, generation_config, batching, workload_hints)
+
+
+class QuantizedBatchingManager(stock.ContinuousBatchingManager):
+    """The model's attention setting is ours only while the generation thread runs."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        cache_config: Config,
+        generation_config: GenerationConfig,
+        batching: ContinuousBatchingConfig,
+        hints: WorkloadHints | None,
+    ) -> None:
+        if batching.page_size < TILE or batching.page_size % TILE:
+            raise ValueError(
+                f"Quantized pages need a `page_size` that is a multiple of {TILE}, got {batching.page_size}."
+            )
+        check_architecture(model)
+        columns = _table_columns(model, batching, hints)
+        super().__init__(model, generation_config, _with_our_defaults(batching, model.device), hints)
+        # transformers grants a block table to flash attention alone.
+        self.continuous_batching_config.max_blocks_per_request = columns
+        self.cache_config, self._hints = cache_config, hints
+        self._calls = [0, 0]  # Fused, dequantized.
+        self._backend: str | None = None
+        self._while_running = ExitStack()
+
+    def __enter__(self) -> Self:
+        if not self.warmed_up:
+            self.warmup()
+        self.start()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *error: object) -> None:
+        self.stop(hard_stop=error_type is not None)
+        self.destroy()
+
+    def stats(self) -> CacheStats:
+        """The pages' memory, of which `used_bytes` belongs to requests or kept prefixes, and attention's routes."""
+        allocated = used = 0
+        if (processor := self.batch_processor) is not None:
+            allocated = processor.cache.num_sectors * processor.cache.bytes_per_sector
+            used = allocated - int(processor.cache.compute_free_capacity(relative=False))
+        return CacheStats(allocated, used, self._calls[0], self._calls[1], self._backend)
+
+    def add_request(self, input_ids: Sequence[int], *args: Any, **kwargs: Any) -> str | None:
+        return super().add_request(check_prompt(self.model, input_ids), *args, **kwargs)
+
+    def warmup(self) -> None:
+        with _paged_attention_on(self.model):
+            super().warmup()
+        self._calls[:] = 0, 0
+
+    def start(self) -> None:
+        if self.is_running():
+            return super().start()
+        with ExitStack() as stack:
+            stack.enter_context(_paged_attention_on(self.model))
+            self.batch_processor = self._get_batch_processor()  # Here, so that the caller gets its errors.
+            self._while_running = stack.pop_all()
+        return super().start()
+
+    def stop(self, *args: Any, **kwargs: Any) -> None:
+        """A manager that is kept for another session stays off the model, whose `generate_batch` would take it."""
+        cached = vars(self.model).get("_cached_continuous_batching_manager")
+        super().stop(*args, **kwargs)
+        if vars(self.model).get("_cached_continuous_batching_manager") is self:
+            self.model._cached_continuous_batching_manager = cached
+
+    def switch_to_cb_friendly_attn(self, model: PreTrainedModel, auto_switch_to_flash: bool = True) -> None:
+        """`start` does that."""
+
+    def _run_generation_loop(self, *args: Any, **kwargs: Any) -> None:
+        with self._while_running:  # `stop` may return before the last step has run.
+            super()._run_generation_loop(*args, **kwargs)
+
+    def _get_batch_processor(self) -> stock.ContinuousBatchProcessor:
+        try:
+            return super()._get_batch_processor()
+        except (TypeError, AttributeError) as error:
+            if "HookedDummyCache" not in str(error):  # The stand-in with which transformers probes the model.
+                raise
+            raise ValueError(
+                f"{type(self.model).__name__} uses its cache in a way that transformers' continuous batching does not "
+                f"support ({error}). Use `generate` for it."
+            ) from error
+
+    def _run_probe_and_infer_num_sectors(self, shapes: StateShapes) -> int:
+        """All the free memory, unless the requests are known and could never fill it."""
+        sectors, hints = super()._run_probe_and_infer_num_sectors(shapes), self._hints
+        if hints is None or not hints.max_generated_length:
+            return sectors
+        batching = self.continuous_batching_config
+        pages = hints.num_requests * ((hints.max_prompt_length + hints.max_generated_length) // batching.page_size + 2)
+        warmup_pages = batching.max_batch_tokens // batching.page_size + 2
+        # A sector holds at least one block. Tripled: for two kinds of layers, and for the scheduler's margin.
+        return min(sectors, 3 * max(pages, warmup_pages))
+
+    def _build_cache_and_batch_processor(
+        self, shapes: StateShapes, batching: ContinuousBatchingConfig
+    ) -> stock.ContinuousBatchProcessor:
+        if batching.scheduler_type not in stock.SCHEDULER_MAPPING:
+            known = ", ".join(stock.SCHEDULER_MAPPING)
+            raise ValueError(f"Unknown `scheduler_type` {batching.scheduler_type!r}. Choose one of: {known}.")
+        cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes)
+        self._backend = cache.backend
+        scheduler_class = stock.SCHEDULER_MAPPING[batching.scheduler_type]
+        inbox, cancellations = (self.input_queue, self.cancel_queue) if self.is_tp_driver else (None, None)
+        processor = stock.ContinuousBatchProcessor(
+            *(cache, cache.config, self.generation_config, batching, self.logit_processor),
+            *(inbox, cancellations, self.output_router, self.background_thread_status),
+            model_device=self.model.device,
+            model_dtype=self.model.dtype,
+            scheduler=scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch),
+            distributed_helper=self.distributed_helper,
+        )
+        processor.model_runner = _Runner(processor, self._calls)
+        return processor
+
+
+class _Runner(ModelRunner):
+    def __init__(self, processor: stock.ContinuousBatchProcessor, calls: list[int]) -> None:
+        parts = processor.logit_processor, processor.cb_config, processor.inputs_and_outputs, processor.cache
+        super().__init__(*parts, do_sample=processor.do_sample, return_logprobs=processor.return_logprobs)
+        self._calls = calls
+
+    def compute_batch(self, model: nn.Module, batch: dict[str, Any]) -> None:
+        self._calls[:] = map(operator.add, self._calls, self.cache.calls_of(batch))
+        if batch["block_table"] is None:  # Its plan is made on the host, so it must not pass for a graph's decode step.
+            batch["max_length_q"] = max(batch["max_length_q"], 2)
+        super().compute_batch(model, batch)
+
+    def _forward_process_and_sample(self, model: nn.Module, batch: dict[str, Any], *token_ids: torch.Tensor) -> None:
+        self.cache.begin_step(batch)
+        super()._forward_process_and_sample(model, batch, *token_ids)
+
+    def _measure_batch_activations(self, model: nn.Module) -> tuple[float, ...]:
+        """The parent extrapolates the scores' memory, which here is bounded. Only one layer's history grows."""
+        before_head, per_token_read, head = super()._measure_batch_activations(model)
+        allocators = self.cache.cache_allocators.values()
+        history = max(each.bytes_per_page / each.tokens_per_page for each in allocators) * self.cache.dtype.itemsize
+        return before_head, min(per_token_read, 2 * history), head
+
+
+def check_prompt(model: PreTrainedModel, prompt: Sequence[int]) -> list[int]:
+    """A bad token would stop the generation thread, and every other request with it."""
+    try:
+        ids = [operator.index(token) for token in prompt]
+    except TypeError as error:
+        raise ValueError(f"A prompt must be a list of token ids: {error}.") from error
+    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size)
+    if not ids or min(ids) < 0 or max(ids) >= vocabulary:
+        raise ValueError(f"A prompt must hold at least one token, and only ids from 0 to {vocabulary - 1}.")
+    return ids
+
+
+def _paged_config(model: PreTrainedModel, settings: Any, generation_config: GenerationConfig) -> Config:
+    if settings is None:
+        settings = generation_config.cache_config if names_our_backend(generation_config.cache_config) else {}
+    if not (names_our_backend(settings) or (isinstance(settings, Mapping) and "backend" not in settings)):
+        raise ValueError(
+            f"`cache_config` must be a CompressedTensorsQuantizedCacheConfig or its dict, got {settings!r:.200}."
+        )
+    config, options = resolve(model, settings)
+    if options:
+        raise ValueError(f"{list(options)} apply to `generate` only. Size pages with `continuous_batching_config`.")
+    return config
+
+
+def _table_columns(model: PreTrainedModel, batching: ContinuousBatchingConfig, hints: WorkloadHints | None) -> int:
+    if batching.max_blocks_per_request is not None:
+        return batching.max_blocks_per_request
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if hints is not None and hints.max_generated_length:
+        longest = hints.max_prompt_length + hints.max_generated_length
+    return min(longest // batching.page_size + 2, MAX_TABLE_COLUMNS) if longest else MAX_TABLE_COLUMNS
+
+
+def _with_our_defaults(batching: ContinuousBatchingConfig, device: torch.device) -> ContinuousBatchingConfig:
+    """Decode steps run as CUDA graphs where they can. Steps with a prompt are planned on the host, and never do."""
+    batching = deepcopy(batching)
+    has_own_graphs = getattr(batching.decode_compile_config, "mode", None) in ("reduce-overhead", "max-autotune")
+    wanted = not has_own_graphs if batching.use_cuda_graph is None else batching.cuda_graph_booleans[1]
+    graphs = wanted and device.type == "cuda" and choose_backend(device) == "triton"
+    batching.use_cuda_graph, batching.max_blocks_per_request = (False, graphs), 0
+    if batching.use_async_batching is None:
+        batching.use_async_batching = graphs
+    return batching
+
+
+@contextmanager
+def _paged_attention_on(model: PreTrainedModel) -> Iterator[None]:
+    original = model.config._attn_implementation
+    # Any other function may do more than attention: compressed-tensors' rotates and quantizes the queries.
+    if original not in _REPLACEABLE_ATTENTION and "flash" not in original:
+        cause = "another manager is running on it" if original == ATTENTION_NAME else f"its attention is {original!r}"
+        raise ValueError(f"This model cannot be switched to quantized pages: {cause}.")
+    model.set_attn_implementation(ATTENTION_NAME)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(original)

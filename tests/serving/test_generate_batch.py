@@ -1,0 +1,175 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache import _compat, generate_batch, init_continuous_batching
+from hf_quant_cache.ops.backends import kernels
+
+from ..families import WINDOW, prompts, tiny_model
+from ..integration.test_compressed_tensors import checkpoint as checkpoint
+from .serve import (
+    DYNAMIC,
+    STATIC,
+    assert_right,
+    batching,
+    greedy,
+    logprob_error,
+    manager_for,
+    needs_batching,
+    random_prompts,
+    results_of,
+)
+
+LENGTHS = (1, 15, 16, 17, 50)
+
+
+def test_an_old_transformers_is_told_which_version_it_needs(monkeypatch):
+    monkeypatch.setattr(_compat, "HAS_CONTINUOUS_BATCHING", False)
+    for call in (lambda: generate_batch(None, [[1]]), lambda: init_continuous_batching(None)):
+        with pytest.raises(ValueError, match=r"needs transformers 5\.27"):
+            call()
+
+
+@needs_batching
+class TestAnswers:
+    @pytest.mark.parametrize(
+        "config", [DYNAMIC, STATIC, Config.dynamic("fp8"), Config.dynamic("fp8_e5m2")], ids=lambda config: config.dtype
+    )
+    def test_match_one_pass_and_come_from_the_fused_kernel(self, native, config, monkeypatch):
+        model, inputs, calls = tiny_model(device=native.device), random_prompts(*LENGTHS), []
+        attend = kernels(native.name).attend
+        monkeypatch.setattr(kernels(native.name), "attend", lambda *given: calls.append(given[1]) or attend(*given))
+        results = generate_batch(model, inputs, config, greedy(20), batching())
+        assert len(calls) >= 2 * 3
+        assert all(span.table is not None for span in calls)
+        assert [(result.prompt_ids, len(result.generated_tokens)) for result in results.values()] == [
+            (prompt, 20) for prompt in inputs
+        ]
+        # On a GPU, attention's own rounding tips a few of fp8's coarse codes.
+        assert_right(model, config, results, 0.02 if config.dtype == "int8" or native.name == "cpu" else 0.3)
+
+    def test_have_the_form_of_the_models_own_which_stays_unquantized(self):
+        model, inputs = tiny_model(), random_prompts(*LENGTHS)
+        before = model.generate_batch(inputs, greedy(), batching())
+        ours = generate_batch(model, inputs, generation_config=greedy(), continuous_batching_config=batching())
+        with manager_for(model) as manager:
+            manager.stop(keep_for_next_session=True)
+        after = model.generate_batch(inputs, greedy(), batching())
+        assert model.config._attn_implementation == "sdpa"
+        assert list(ours) == list(before)
+        for name, result in before.items():
+            assert (type(ours[name]), ours[name].status) == (type(result), result.status)
+            assert ours[name].logprobs != result.logprobs == after[name].logprobs
+
+    def test_the_check_notices_other_scales(self):
+        model = tiny_model()
+        (result,) = generate_batch(model, random_prompts(40), STATIC, greedy(), batching()).values()
+        assert logprob_error(model, Config("int8", [[0.01]] * 2, STATIC.value_scales), result) > 0.1
+
+    def test_on_triton_in_the_interpreter_and_in_plain_torch(self, backend):
+        model = tiny_model("Gemma 3", device=backend.device)
+        with manager_for(model, generation=greedy(3)) as manager:
+            results = results_of(manager, len(manager.add_requests(random_prompts(3, 11))))
+        assert (manager.stats().backend, manager.stats().fused_calls > 0) == (backend.name, True)
+        assert_right(model, DYNAMIC, results)
+
+    @pytest.mark.parametrize(
+        "family", ["Mistral", "Qwen 3", "Phi-3", "GPT-2", "Mixtral", "Gemma 2", "Gemma 3", "gpt-oss"]
+    )
+    def test_of_each_family_with_prompts_in_chunks(self, family):
+        model = tiny_model(family)
+        results = generate_batch(model, random_prompts(2, 7, 31), DYNAMIC, greedy(12), batching(max_batch_tokens=12))
+        assert_right(model, DYNAMIC, results)
+
+    @pytest.mark.parametrize(("window", "chunk"), [(WINDOW, 64), (40, 24), (300, 400)])
+    def test_under_a_window_that_chunks_wrap(self, native, window, chunk):
+        model = tiny_model("Gemma 3", device=native.device, sliding_window=window)
+        inputs = random_prompts(window - 3, 2 * window + 21)
+        results = generate_batch(model, inputs, STATIC, greedy(), batching(max_batch_tokens=chunk))
+        assert_right(model, STATIC, results)
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {"max_batch_tokens": 20, "scheduler_type": "prefill_first"},
+            {"max_blocks_per_request": 2},  # Some requests outgrow the block table.
+            {"page_size": 256, "num_blocks": None},
+        ],
+        ids=str,
+    )
+    def test_under_other_settings(self, native, settings):
+        model = tiny_model(device=native.device)
+        results = generate_batch(model, random_prompts(*LENGTHS), STATIC, greedy(20), batching(**settings))
+        assert_right(model, STATIC, results)
+
+    def test_in_bfloat16(self, native):
+        model = tiny_model(device=native.device, dtype=torch.bfloat16)
+        results = generate_batch(model, random_prompts(*LENGTHS), DYNAMIC, greedy(), batching(max_batch_tokens=32))
+        assert_right(model, DYNAMIC, results, tolerance=0.15)
+
+    def test_of_forked_requests_have_the_scales_of_their_copied_pages(self, native):
+        model = tiny_model(device=native.device)
+        sampling = greedy(do_sample=True, top_k=0, num_return_sequences=3)
+        results = generate_batch(model, random_prompts(27, 6), DYNAMIC, sampling, batching())
+        assert len({tuple(result.generated_tokens) for result in results.values()}) == 6
+        assert_right(model, DYNAMIC, results)
+
+    def test_take_a_checkpoints_scales_and_skip_its_hook(self, checkpoint, monkeypatch):
+        from compressed_tensors.modeling import kvcache
+
+        model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+        with manager_for(model, config=None) as manager, monkeypatch.context() as patch:
+            patch.setattr(kvcache, "forward_quantize", None)
+            results = results_of(manager, len(manager.add_requests(random_prompts(20, 5))))
+        assert manager.cache_config.key_scales == Config.from_pretrained(checkpoint).key_scales
+        assert_right(model, manager.cache_config, results)
+
+
+@needs_batching
+class TestRefusals:
+    @pytest.mark.parametrize(
+        ("arguments", "cause"),
+        [
+            ({"cache_config": "int8"}, "must be a CompressedTensorsQuantizedCacheConfig"),
+            ({"cache_config": {"backend": "hqq"}}, "must be a CompressedTensorsQuantizedCacheConfig"),
+            ({"cache_config": {"max_cache_len": 64}}, "apply to `generate` only"),
+            ({"cache_config": Config("int8", [[1.0] * 3] * 2, [[1.0]] * 2)}, "3 scales for a layer with 2"),
+            ({"cache_config": Config("int8", [[1.0]], [[1.0]]), "warmup": False}, "no scales for layer 1"),
+            ({"inputs": [[5], []]}, "at least one token"),
+            ({"inputs": [[5, 96]]}, "ids from 0 to 95"),
+            ({"inputs": [5, 6]}, "list of token ids"),
+            ({"inputs": ["text"]}, "list of token ids"),
+            ({"page_size": 24}, "multiple of 16"),
+            ({"scheduler_type": "lifo"}, "Choose one of: fifo"),
+        ],
+    )
+    def test_of_bad_input_leave_the_model_as_it_was(self, arguments, cause):
+        model, arguments = tiny_model(), {"inputs": [[5]], "generation_config": greedy()} | arguments
+        settings = {name: arguments.pop(name) for name in ("page_size", "scheduler_type") if name in arguments}
+        with pytest.raises(ValueError, match=cause):
+            generate_batch(model, **arguments, continuous_batching_config=batching(**settings))
+        assert model.config._attn_implementation == "sdpa"
+
+    @pytest.mark.parametrize(
+        ("family", "cause"),
+        [
+            ("DeepSeek V3", "latents"),
+            ("Gemma 3n", "of their own"),
+            ("Qwen 3.5", "of type linear_attention"),
+            ("GPT-NeoX", "in a way"),
+            ("T5", "decoder"),
+        ],
+    )
+    def test_of_models_that_cannot_be_paged(self, family, cause):
+        with pytest.raises(ValueError, match=cause):
+            generate_batch(tiny_model(family), [[5]], DYNAMIC, greedy(), batching())
+
+    def test_of_a_second_manager_while_the_model_stays_usable_in_a_pause(self):
+        model, inputs = tiny_model(), prompts(batch=2, padding=5)
+        expected = model(**inputs).logits[:, -1]
+        with manager_for(model) as manager:
+            with pytest.raises(ValueError, match="another manager"):
+                manager_for(model).start()
+            with manager.pause():
+                torch.testing.assert_close(model(**inputs).logits[:, -1], expected)

@@ -1,0 +1,156 @@
+"""Memory pressure: sharing, eviction, cancellation and requests that cannot fit."""
+
+import random
+
+import pytest
+import torch
+
+from ..families import tiny_model
+from .serve import (
+    DYNAMIC,
+    STATIC,
+    assert_right,
+    batching,
+    greedy,
+    manager_for,
+    needs_batching,
+    random_prompts,
+    results_of,
+)
+
+pytestmark = needs_batching
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(original(*given)) or calls[-1])
+    return calls
+
+
+@pytest.mark.parametrize("config", [DYNAMIC, STATIC], ids=["dynamic", "static"])
+def test_a_shared_prefix_is_stored_once(native, config, monkeypatch):
+    model, (prefix, *tails) = tiny_model(device=native.device), random_prompts(48, 3, 9, 20)
+    with manager_for(model, config) as manager:
+        matches = count_calls(monkeypatch, manager.batch_processor.cache, "search_prefix_match")
+        manager.add_request(prefix + tails[0])
+        results = results_of(manager, 1)
+        results |= results_of(manager, len(manager.add_requests([prefix + tail for tail in tails[1:]])))
+    assert matches == [0, 48, 48]
+    assert_right(model, config, results)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
+@pytest.mark.parametrize("swap_gib", [0.0, 0.001], ids=["recomputed", "swapped"])
+def test_evicted_requests_go_on_where_they_stopped(native, family, swap_gib, monkeypatch):
+    if not torch.cuda.is_available():  # Only an accelerator's build of torch can pin memory.
+        empty = torch.empty
+        monkeypatch.setattr(torch, "empty", lambda *size, pin_memory=False, **options: empty(*size, **options))
+    model, inputs = tiny_model(family, device=native.device), random_prompts(14, 15, 13, 12)
+    with manager_for(model, generation=greedy(50), num_blocks=6, cpu_offload_space=swap_gib) as manager:
+        offloading = manager.batch_processor.offloading_manager
+        evictions, swaps = (
+            count_calls(monkeypatch, offloading, name) for name in ("offload_requests", "_offload_to_cpu")
+        )
+        results = results_of(manager, len(manager.add_requests(inputs)))
+    assert any(evictions)
+    assert any(swaps) == bool(swap_gib)
+    assert [len(result.generated_tokens) for result in results.values()] == [50] * 4
+    assert_right(model, DYNAMIC, results)
+
+
+def test_a_step_may_end_after_its_request_was_cancelled():
+    """Asynchronous batching books a step only after it has scheduled the next."""
+    from transformers.generation.continuous_batching.requests import RequestState
+
+    manager = manager_for(tiny_model())
+    manager.warmup()
+    cache, state = manager.batch_processor.cache, RequestState("gone", list(range(16)))
+    assert cache.can_store_request_tokens(state, 16)
+    cache.free_blocks("gone")
+    cache.mark_complete_blocks(state, {"full_attention": 1})
+    assert cache.search_prefix_match("next", list(range(20))) == 0
+
+
+def test_a_request_that_can_never_fit_fails_alone(native):
+    model = tiny_model(device=native.device)
+    with manager_for(model, num_blocks=4) as manager:
+        for name, prompt in zip(("before", "huge", "endless", "after"), random_prompts(9, 200, 5, 30), strict=True):
+            manager.add_request(prompt, name, max_new_tokens=500 if name == "endless" else 8)
+        results = results_of(manager, 4)
+    assert "needs 201 tokens" in results["huge"].error
+    assert all("holds at most 64 tokens" in results.pop(name).error for name in ("huge", "endless"))
+    assert_right(model, DYNAMIC, results)
+
+
+def test_soak_answers_every_request_that_was_not_cancelled_and_leaks_no_page(native):
+    model, chance = tiny_model(device=native.device), random.Random(0)
+    prefixes = random_prompts(0, 16, 35, seed=1)
+    inputs = [chance.choice(prefixes) + tail for tail in random_prompts(*(chance.randint(1, 30) for _ in range(240)))]
+    wanted = {f"r{index}": chance.randint(1, 24) for index in range(len(inputs))}
+    cancelled, results = set(), {}
+    with manager_for(model, num_blocks=14, max_batch_tokens=48, safety_margin=0.0) as manager:
+        processor = manager.batch_processor
+        with manager.pause():  # Whatever a request leaves behind, or never wrote, now reads as NaN.
+            processor.cache.cache_tensor.fill_(0xFF)
+        for index, (name, tokens) in enumerate(wanted.items()):
+            manager.add_request(inputs[index], name, 200 if index % 12 == 0 else tokens, streaming=index % 12 == 0)
+            if index % 12 == 6:  # Most likely while it waits.
+                cancelled.add(name)
+                manager.cancel_request(name)
+        while wanted.keys() - results.keys() - cancelled:
+            result = manager.get_result(timeout=120)
+            if result.is_finished():
+                results[result.request_id] = result
+            else:  # In the middle of decoding.
+                cancelled.add(result.request_id)
+                manager.cancel_request(result.request_id)
+        manager.stop(keep_for_next_session=True)
+        assert not any(allocator.block_table for allocator in processor.cache.cache_allocators.values())
+        processor.cache.evict_cached_blocks()
+        assert manager.stats().used_bytes == 0
+    answered = {name: result for name, result in results.items() if name not in cancelled and int(name[1:]) % 12}
+    assert len(answered) == 200
+    assert all(len(result.generated_tokens) == wanted[name] for name, result in answered.items())
+    assert_right(model, DYNAMIC, dict(list(answered.items())[::4]))
+
+
+@pytest.mark.parametrize(("config", "least"), [(DYNAMIC, 1.88), (STATIC, 2.0)], ids=["dynamic", "static"])
+def test_pages_take_about_half_the_memory_of_16_bit_ones(config, least):
+    model = tiny_model(dtype=torch.bfloat16, head_dim=64)
+    with model.continuous_batching_context_manager(greedy(), continuous_batching_config=batching()) as stock:
+        stock_bytes = stock.batch_processor.cache.cache_tensor.nbytes
+    with manager_for(model, config) as manager:
+        assert stock_bytes / manager.batch_processor.cache.cache_tensor.nbytes >= least
+        assert manager.stats().allocated_bytes == 64 * 16 * 2 * 2 * 2 * (64 + 4 * config.is_dynamic)
+
+
+def test_a_manager_runs_again_after_it_stopped():
+    model = tiny_model()
+    manager = manager_for(model)
+    for prompt in random_prompts(5, 20):
+        assert model.config._attn_implementation == "sdpa"
+        manager.start()
+        manager.add_request(prompt)
+        results = results_of(manager, 1)
+        manager.stop()
+        assert_right(model, DYNAMIC, results)
+    assert (manager.stats().fused_calls, manager.stats().dequantized_calls) == (2 * 2 * 7, 2 * 2)
+
+
+@pytest.mark.gpu
+def test_decode_steps_replay_as_cuda_graphs_and_survive_a_release_of_memory():
+    model = tiny_model(device="cuda")
+    with manager_for(model, generation=greedy(40)) as manager:
+        assert manager.continuous_batching_config.cuda_graph_booleans == (False, True)
+        forward_passes = []
+        hook = model.register_forward_hook(lambda *_: forward_passes.append(None))
+        with manager.pause():
+            names = manager.add_requests(random_prompts(5, 20, 33))
+        results = results_of(manager, len(names))
+        assert len(forward_passes) == 1
+        with manager.pause(release_memory=True) as released:
+            assert released > 0
+        manager.add_request(random_prompts(5, 20, 33)[2])  # Its prefix is in the pages that came back.
+        results |= results_of(manager, 1)
+    hook.remove()
+    assert_right(model, DYNAMIC, results)

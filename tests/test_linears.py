@@ -1,0 +1,140 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from hf_quant_cache import formats, linears, quantize_linears
+
+from .families import prompts, tiny_model
+from .generation import assert_ran, cache_of, error_against_uncached, generate, logit_error
+from .integration.test_compressed_tensors import checkpoint as checkpoint
+
+
+def fp8_names(model):
+    return [name for name, weight in model.named_parameters() if weight.dtype == torch.float8_e4m3fn]
+
+
+def uneven_layer_and_input(inputs=64, outputs=48, dtype=torch.float32):
+    """Channels and tokens of very different sizes, which one scale in all cannot serve."""
+    torch.manual_seed(0)
+    layer = nn.Linear(inputs, outputs).requires_grad_(False)
+    layer.weight *= torch.logspace(-5, 1, outputs)[:, None]
+    layer.bias.mul_(1e-9)
+    return nn.Sequential(layer).to(dtype), (torch.randn(2, 5, inputs) * torch.logspace(-2, 2, 5)[:, None]).to(dtype)
+
+
+def rounded_rows(rows):
+    scale = rows.float().abs().amax(-1, keepdim=True) / 448
+    return (rows / scale).to(torch.float8_e4m3fn).double() * scale
+
+
+@pytest.mark.parametrize("dtype", formats.MODEL_DTYPES)
+@pytest.mark.parametrize("shape", [(64, 48), (50, 7)], ids=["aligned", "odd"])
+def test_a_layer_multiplies_rounded_tokens_by_rounded_channels(native, dtype, shape, monkeypatch):
+    model, tokens = uneven_layer_and_input(*shape, dtype)
+    model[0].bias.normal_()
+    expected = rounded_rows(tokens) @ rounded_rows(model[0].weight).T
+    bias = model[0].bias.double()
+    quantize_linears(model.to(native.device))
+    calls, product = [], linears.dequantizing_product
+    monkeypatch.setattr(linears, "dequantizing_product", lambda *given: calls.append(None) or product(*given))
+    output = model(tokens.to(native.device))
+    has_fp8_cores = native.device == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
+    assert bool(calls) == (shape[1] == 7 or not has_fp8_cores)
+    assert (output.dtype, model(tokens[:0].to(native.device)).shape) == (dtype, (0, 5, shape[1]))
+    precision = 0.03 if native.device == "cuda" else 1e-5 + torch.finfo(dtype).eps
+    allowed = precision * (expected.abs() + expected.abs().mean(0) + bias.abs())
+    assert ((output.cpu() - expected - bias).abs() <= allowed).all()
+
+
+def test_ptpc_keeps_small_channels_that_one_scale_loses():
+    def worst_channel(scaling):
+        model, tokens = uneven_layer_and_input()
+        expected = model(tokens)
+        error = quantize_linears(model, scaling=scaling)(tokens) - expected
+        return (error.norm(dim=(0, 1)) / expected.norm(dim=(0, 1))).max()
+
+    assert worst_channel("ptpc") < 0.2 < 0.5 < worst_channel("tensor")
+
+
+def test_zeros_stay_zeros_and_a_nan_stays_in_its_token():
+    model, tokens = uneven_layer_and_input()
+    model[0].bias = None
+    model[0].weight[3] = tokens[0, 0] = 0
+    tokens[1, 2, 0] = torch.nan
+    output = quantize_linears(model)(tokens)
+    assert not output[0, 0].any() and not output[0, :, 3].any()
+    assert output.isnan().any(-1).nonzero().tolist() == [[1, 2]]
+
+
+def test_mi300_gets_fnuz_weights_with_the_same_values(monkeypatch):
+    model, tokens = uneven_layer_and_input()
+    expected = quantize_linears(copy.deepcopy(model))(tokens)
+    monkeypatch.setattr(formats, "uses_fnuz", lambda device: True)
+    assert torch.equal(quantize_linears(model)(tokens), expected)
+    assert model[0].weight.dtype == torch.float8_e4m3fnuz
+
+
+@pytest.mark.parametrize(("family", "count"), [("Llama", 14), ("GPT-2", 8), ("T5", 28)])
+def test_a_model_changes_in_place_and_generates(native, family, count):
+    model, inputs = tiny_model(family, device=native.device), prompts(device=native.device)
+    before = generate(model, inputs, steps=1).logits[0]
+    assert quantize_linears(quantize_linears(model)) is model
+    assert (len(fp8_names(model)), model.get_output_embeddings().weight.dtype) == (count, torch.float32)
+    output = generate(model, inputs, steps=3)
+    assert 0.005 < logit_error(output.logits[0], before) < 0.25
+    assert error_against_uncached(model, inputs, output) < 0.25
+    assert_ran(cache_of(output), native)
+
+
+@pytest.mark.parametrize(
+    ("ignore", "left"),
+    [("down_proj", 12), (["layers.0"], 7), (["*_attn", "lm_head"], 6), (["re:.*(q|k)_proj$", "model.layers.1.mlp"], 7)],
+)
+def test_ignored_layers_are_left(ignore, left):
+    assert len(fp8_names(quantize_linears(tiny_model(), ignore))) == left
+
+
+def test_casts_copies_and_compilation_keep_the_codes_and_their_scales():
+    model, tokens = uneven_layer_and_input()
+    expected = quantize_linears(model)(tokens)
+    cast = copy.deepcopy(model).half().to("cpu", torch.bfloat16)
+    assert (cast[0].weight.dtype, cast[0].bias.dtype) == (torch.float8_e4m3fn, torch.bfloat16)
+    assert torch.equal(cast[0].weight_scale, model[0].weight_scale)
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(tokens), expected)
+
+
+def test_layers_under_accelerates_hooks_and_a_kv_scheme(checkpoint):
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    model, inputs = AutoModelForCausalLM.from_pretrained(checkpoint), prompts()
+    add_hook_to_module(model.model.layers[0].mlp.up_proj, AlignDevicesHook("cpu"))
+    before = model(**inputs).logits
+    assert len(fp8_names(quantize_linears(model))) == 14
+    assert logit_error(model(**inputs).logits, before) < 0.4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"ignore": ["down_porj"]}, "names no linear layer"),
+        ({"ignore": ["re:("]}, "no regular expression"),
+        ({"ignore": [3]}, "must hold strings"),
+        ({"ignore": "model"}, "no plain linear layer left"),
+        ({"scaling": "block"}, "Choose one of: ptpc"),
+        ({}, "layers.1.mlp.up_proj an FP8 linear: its weight is not finite"),
+    ],
+)
+def test_a_refusal_changes_nothing(arguments, cause):
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj.weight[0, 0] = torch.inf
+    with pytest.raises(ValueError, match=cause):
+        quantize_linears(model, **arguments)
+    assert not fp8_names(model)
+
+
+def test_saving_is_refused_since_loading_would_drop_the_scales(tmp_path):
+    with pytest.raises(ValueError, match="without their scales"):
+        quantize_linears(tiny_model()).save_pretrained(tmp_path)
