@@ -12,8 +12,12 @@ import torch
 
 from ..bench import report
 from ..bench.contenders import CONTENDERS, RANDOM_MODELS, is_installed, load_model
+from ..bench.fp8_products import Product, time_products
 from ..bench.kernel_alone import COLD_BYTES, Shape, copy_bandwidth, time_kernels
 from ..bench.model_steps import Case, time_decode, time_prefill
+from ..bench.serving import Workload, time_serving
+from ..formats import CODE_TYPES
+from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
 from .models import MODEL_DTYPES, add_device_argument, positive_int
 
 DEFAULT_CASES = [Case(1, 128), Case(1, 8000)]
@@ -47,6 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kernel", **_sizes(Shape, "BATCHxKV_HEADSxGROUPxDIMxTOKENS"), help="time one layer's attention beside SDPA"
     )
     parser.add_argument(
+        "--serve",
+        **_sizes(Workload, "REQUESTSxPROMPTxNEWxAT_ONCE"),
+        help="time continuous batching beside transformers', in the memory that holds AT_ONCE requests unquantized",
+    )
+    parser.add_argument("--page-size", type=positive_int, default=256, help="for --serve (default: %(default)s)")
+    parser.add_argument("--serve-rounds", type=positive_int, default=1, help="default: %(default)s")
+    parser.add_argument(
+        "--matmul", **_sizes(Product, "TOKENSxINPUTSxOUTPUTS"), help="time one linear layer's FP8 product in each form"
+    )
+    parser.add_argument(
         "--caches",
         nargs="+",
         choices=CONTENDERS,
@@ -60,13 +74,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw step time against context")
+    add_linear_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     device, rounds = arguments.device, arguments.rounds
     dtype_name = arguments.model_dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
-    cases = arguments.decode or ([] if arguments.prefill or arguments.kernel else DEFAULT_CASES)
+    asks_for_others = arguments.prefill or arguments.kernel or arguments.serve or arguments.matmul
+    cases = arguments.decode or ([] if asks_for_others else DEFAULT_CASES)
+    paged_dtypes = [name for name in dict.fromkeys(arguments.caches) if name in CODE_TYPES]
+    if arguments.serve and not paged_dtypes:
+        raise ValueError(f"--serve needs one of {', '.join(CODE_TYPES)} in --caches.")
     _check_outputs(arguments, has_steps=bool(cases))
     results: dict[str, Any] = {
         "environment": report.environment(device) | {"model_dtype": dtype_name, "rounds": rounds}
@@ -88,12 +107,19 @@ def run(arguments: argparse.Namespace) -> None:
             record("copy", [{"gb_per_s": copy_bandwidth(device, rounds, 1 << 16 if is_toy else 1 << 30)}])
             for shape in arguments.kernel:
                 record("kernel", time_kernels(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
-        if cases or arguments.prefill:
+        for product in arguments.matmul:
+            record("matmul", time_products(product, dtype, device, rounds))
+        if cases or arguments.prefill or arguments.serve:
             model = load_model(arguments.model, dtype, device)
+            results["environment"]["fp8_linears"] = quantize_linears_if_asked(model, arguments)
             results["environment"]["model"] = arguments.model
             names = _installed(arguments.caches, model.config)
             for tokens in arguments.prefill:
                 record("prefill", time_prefill(model, names, tokens, rounds))
+            for workload in arguments.serve:
+                record(
+                    "serve", time_serving(model, paged_dtypes, workload, arguments.page_size, arguments.serve_rounds)
+                )
             for case in cases:
                 torch.compiler.reset()  # Each case is compiled for its own shapes.
                 record("decode", time_decode(model, names, case, rounds, arguments.in_pairs))

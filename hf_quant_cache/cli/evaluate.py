@@ -8,6 +8,7 @@ from ..checkpoint.staging import check_writable, staged
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation import evaluate
 from ..formats import CODE_TYPES
+from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
 from .models import add_model_arguments, load_model_and_tokenizer
 from .text_arguments import add_text_arguments, texts_from
 
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", metavar="FILE", type=Path, help=f"also draw a plot: {', '.join(_PLOT_SUFFIXES)}")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier plot")
     add_text_arguments(parser, required=True, split="test", max_tokens=str(MAX_TOKENS))
+    add_linear_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     texts = texts_from(arguments)
     assert texts is not None  # The parser requires them.
     model, tokenizer = load_model_and_tokenizer(arguments)
+    quantize_linears_if_asked(model, arguments)
     if not arguments.config and declares_kv_scheme(model.config):
         configs = {"checkpoint": Config.from_pretrained(arguments.model, revision=arguments.revision)} | configs
 

@@ -12,6 +12,7 @@ from ..bench.model_steps import describe_route
 from ..cache import CompressedTensorsCache
 from ..config import BACKEND
 from ..formats import CODE_TYPES
+from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
 from .models import add_model_arguments, load_model_and_tokenizer, positive_int
 
 
@@ -32,12 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=CODE_TYPES, help="of the cache (default: the checkpoint's scheme, else dynamic int8)"
     )
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, help="default: %(default)s")
+    add_linear_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("The prompt is empty.")
     model, tokenizer = load_model_and_tokenizer(arguments)
+    quantize_linears_if_asked(model, arguments)
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": arguments.prompt}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
