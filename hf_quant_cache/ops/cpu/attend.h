@@ -11,7 +11,7 @@
 
 #include "products.h"
 
-enum { CHUNK = 256, CHUNK_TILES = CHUNK / TILE, MIN_SPLIT_CHUNKS = 2, MAX_SPLITS = 32 };
+enum { CHUNK = 256, CHUNK_TILES = CHUNK / TILE, MIN_SPLIT_CHUNKS = 2, TASKS_PER_THREAD = 6 };
 static const float LOG2_E = 1.4426950409f;
 
 /* A row's running softmax. Scores are in powers of two. */
@@ -210,8 +210,8 @@ static void attend_split(const Job *job, int64_t task, Queries *queries) {
         for (int t = 0; t < chunk.tiles; t++) {
             const int64_t next = find_tile(place, sequence, head, (first + CHUNK) / TILE + t);
             next_keys[t] = tile_or_empty(&place->keys, next);
-            if (next >= 0 && place->keys.token_scales) __builtin_prefetch(place->keys.token_scales + next * TILE);
-            if (next >= 0 && place->values.token_scales) __builtin_prefetch(place->values.token_scales + next * TILE);
+            if (next >= 0 && place->keys.token_scales) prefetch(place->keys.token_scales + next * TILE);
+            if (next >= 0 && place->values.token_scales) prefetch(place->values.token_scales + next * TILE);
         }
         for (int64_t row = 0; row < job->rows; row += MAX_ROWS) {
             const int rows = (int)min64(job->rows - row, MAX_ROWS);
@@ -262,9 +262,11 @@ static bool attend(const Place *place, const Attention *attention) {
         longest = max64(longest, live_range(place, sequence).stop - live_range(place, sequence).start);
     Job job = {place, attention, .group = attention->query.shape[1] / place->heads, .steps = attention->query.shape[2]};
     job.rows = job.group * job.steps;
-    job.splits = min64(longest / (MIN_SPLIT_CHUNKS * CHUNK) + 1, MAX_SPLITS);
+    /* Enough splits to keep the threads even, and no more: nothing has prefetched a split's first chunk. */
+    const int64_t heads = place->batch * place->heads;
+    job.splits = min64(longest / (MIN_SPLIT_CHUNKS * CHUNK), (TASKS_PER_THREAD * place->threads - 1) / max64(heads, 1)) + 1;
     job.partial_size = sizeof(Partial) + place->values.padded_width * sizeof(float);
-    const int64_t heads = place->batch * place->heads, tasks = heads * job.splits;
+    const int64_t tasks = heads * job.splits;
     if (tasks == 0 || job.rows == 0) return true;
     job.partials = malloc(tasks * job.rows * job.partial_size);
     bool failed = job.partials == NULL;

@@ -10,6 +10,9 @@
 
 enum { MAX_ROWS = 4, LINES_AT_ONCE = 4, CACHE_LINE = 64 };
 
+/* Into the second-level cache: the first has too few slots for misses, and would lose the lines in use. */
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
 /* For int8 codes a row is rounded to int16, whose multiply-add does twice the work of float's. */
 typedef struct {
     union {
@@ -58,7 +61,7 @@ INLINE void multiply_rows(const int rows, const CodeType type, float *products, 
                 for (int r = 0; r < rows; r++) integer_sums[r][n] = (Ints){0}, float_sums[r][n] = (Floats){0};
             for (int p = 0; p < lines.piece_count; p++) {
                 const uint8_t *piece = lines.pieces[p] + line * lines.line_stride;
-                if (first == 0) __builtin_prefetch(upcoming[p] + line * TILE);
+                if (first == 0) prefetch(upcoming[p] + line * TILE);
 #pragma GCC unroll 4
                 for (int n = first; n < first + lines_per_pass; n++) {
                     const uint8_t *codes = piece + n * lines.line_stride;
