@@ -88,8 +88,7 @@ def dequantizing_product(
     codes: Tensor, weight: Tensor, scale: Tensor, weight_scale: Tensor, like: torch.dtype
 ) -> Tensor:
     """What row-wise `_scaled_mm` computes, for a device or a shape that it does not take."""
-    # Sums of codes overflow float16, and most processors are slow in bfloat16.
-    dtype = torch.float32 if codes.is_cpu or like == torch.float32 else torch.bfloat16
+    dtype = torch.bfloat16 if like == torch.float16 else like  # Sums of codes overflow float16.
     unit = 128.0 if weight.dtype == E4M3_FNUZ.dtype else 256.0
     # An e4m3 code is the top of a float16, `unit` times too small. On a CPU, torch's own cast takes far longer.
     halves = weight.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(-0x4080).view(torch.float16)
@@ -99,7 +98,7 @@ def dequantizing_product(
 @torch.compiler.assume_constant_result
 def scaled_mm_dtype(device: torch.device, codes: torch.dtype, wanted: torch.dtype) -> torch.dtype | None:
     """The output dtype nearest to `wanted` in which the device runs row-wise `_scaled_mm`, if it does at all."""
-    # Where a CPU has it, it is slower than dequantizing.
+    # Where a CPU has it, it is no faster than dequantizing.
     options = () if device.type == "cpu" else (wanted, torch.bfloat16)
     return next((dtype for dtype in options if _runs_scaled_mm(device, codes, dtype)), None)
 

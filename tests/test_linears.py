@@ -44,7 +44,7 @@ def test_a_layer_multiplies_rounded_tokens_by_rounded_channels(native, dtype, sh
     has_fp8_cores = native.device == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
     assert bool(calls) == (shape[1] == 7 or not has_fp8_cores)
     assert (output.dtype, model(tokens[:0].to(native.device)).shape) == (dtype, (0, 5, shape[1]))
-    precision = 0.03 if native.device == "cuda" else 1e-5 + torch.finfo(dtype).eps
+    precision = 0.03 if native.device == "cuda" else 1e-5 if dtype == torch.float32 else 0.01
     allowed = precision * (expected.abs() + expected.abs().mean(0) + bias.abs())
     assert ((output.cpu() - expected - bias).abs() <= allowed).all()
 
