@@ -1,6 +1,7 @@
 """transformers' paged cache with quantized pages, and the attention function that reads them."""
 
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,8 @@ ATTENTION_NAME = "hf_quant_cache_pages"
 StateShapes = dict[int, list[tuple[torch.Size, torch.dtype, torch.device]]]
 
 
-class _PendingUpdate(NamedTuple):
+@dataclass  # A compiler would look inside a tuple, and recompile for each new plan.
+class _PendingUpdate:
     """What `update` leaves for attention, which alone knows when the new states may be written."""
 
     store: ops.Store

@@ -30,6 +30,11 @@ def test_every_kernel_compiles_to_lean_code(target):
             assert kernel["instructions"] <= (700 if kernel["dtype"] == "int8" else 500)
 
 
+def test_mi300s_own_fp8_compiles_for_it():
+    kernels = compiled("gfx942", "--dtypes", "fp8_fnuz", "--scales", "static")
+    assert all(kernel["spills"] == 0 for kernel in kernels)
+
+
 @pytest.mark.parametrize(("target", "shared_kib"), [("sm_89", 99), ("gfx942", 64)])
 def test_the_widest_heads_with_every_option_fit_the_smallest_shared_memory(target, shared_kib):
     for kernel in compiled(target, "--dtypes", "fp8_e5m2", "--scales", "dynamic", "--width", "256", "--extras"):

@@ -1,4 +1,6 @@
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,6 +134,12 @@ def test_a_copied_page_brings_its_scales(native):
 def test_a_pool_holds_a_byte_per_element_and_four_per_dynamic_scale():
     assert PagePool(10, 16, 2, 64, key_scales=0.1, value_scales=[0.1, 0.2]).nbytes == 10 * 16 * 2 * 2 * 64
     assert PagePool(10, 16, 2, 64).nbytes == 10 * 16 * 2 * 2 * 68
+
+
+def test_the_example_in_the_docs_runs():
+    [example] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ops.md").read_text(), re.DOTALL)
+    exec(example, names := {})
+    assert names["output"].shape == (2, 8, 64)
 
 
 @pytest.mark.gpu

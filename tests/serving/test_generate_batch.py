@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache import _compat, generate_batch, init_continuous_batching
@@ -114,6 +114,14 @@ class TestAnswers:
         results = generate_batch(model, random_prompts(27, 6), DYNAMIC, sampling, batching())
         assert len({tuple(result.generated_tokens) for result in results.values()}) == 6
         assert_right(model, DYNAMIC, results)
+
+    @pytest.mark.hub
+    def test_of_a_real_model_with_every_default(self):
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(name).float(), AutoTokenizer.from_pretrained(name)
+        inputs = [tokenizer.encode(f"The capital of {land} is") for land in ("France", "the United Kingdom")]
+        results = generate_batch(model, inputs, max_new_tokens=2)
+        assert [tokenizer.decode(result.generated_tokens[0]) for result in results.values()] == [" Paris", " London"]
 
     def test_take_a_checkpoints_scales_and_skip_its_hook(self, checkpoint, monkeypatch):
         from compressed_tensors.modeling import kvcache

@@ -124,6 +124,17 @@ def test_pages_take_about_half_the_memory_of_16_bit_ones(config, least):
         assert manager.stats().allocated_bytes == 64 * 16 * 2 * 2 * 2 * (64 + 4 * config.is_dynamic)
 
 
+@pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
+def test_the_padding_of_graphs_and_compiled_steps_is_neither_stored_nor_seen(family):
+    model = tiny_model(family)
+    manager = manager_for(model, max_batch_tokens=100)
+    manager.warmup()
+    manager.batch_processor.model_runner.pad_inputs = True
+    with manager:
+        results = results_of(manager, len(manager.add_requests(random_prompts(5, 20, 33, 1, 90))))
+    assert_right(model, DYNAMIC, results)
+
+
 def test_a_manager_runs_again_after_it_stopped():
     model = tiny_model()
     manager = manager_for(model)
