@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -234,13 +235,21 @@ def _with_our_defaults(batching: ContinuousBatchingConfig, device: torch.device)
 
 @contextmanager
 def _paged_attention_on(model: PreTrainedModel) -> Iterator[None]:
-    original = model.config._attn_implementation
-    # Any other function may do more than attention: compressed-tensors' rotates and quantizes the queries.
-    if original not in _REPLACEABLE_ATTENTION and "flash" not in original:
-        cause = "another manager is running on it" if original == ATTENTION_NAME else f"its attention is {original!r}"
+    original, switch = model.config._attn_implementation, model.set_attn_implementation
+    is_replaceable = original in _REPLACEABLE_ATTENTION or "flash" in original
+    if original == "ct_hooked_attention":  # It quantizes the queries, then calls the function that it replaced.
+        from compressed_tensors.modeling.attention import QuantizedAttentionImpl
+
+        original, switch = (
+            QuantizedAttentionImpl._original_impl,
+            partial(setattr, QuantizedAttentionImpl, "_original_impl"),
+        )
+        is_replaceable = original == "sdpa"  # All models share that setting, and for theirs our function is SDPA.
+    if not is_replaceable:  # An unknown function may do more than attention.
+        cause = "another manager is running" if original == ATTENTION_NAME else f"its attention is {original!r}"
         raise ValueError(f"This model cannot be switched to quantized pages: {cause}.")
-    model.set_attn_implementation(ATTENTION_NAME)
+    switch(ATTENTION_NAME)
     try:
         yield
     finally:
-        model.set_attn_implementation(original)
+        switch(original)

@@ -8,6 +8,7 @@ from hf_quant_cache.ops.backends import kernels
 
 from ..families import WINDOW, prompts, tiny_model
 from ..integration.test_compressed_tensors import checkpoint as checkpoint
+from ..shared import shared_path
 from .serve import (
     DYNAMIC,
     STATIC,
@@ -132,6 +133,13 @@ class TestAnswers:
             results = results_of(manager, len(manager.add_requests(random_prompts(20, 5))))
         assert manager.cache_config.key_scales == Config.from_pretrained(checkpoint).key_scales
         assert_right(model, manager.cache_config, results)
+
+    @pytest.mark.parametrize("name", ["int8_head_asym", "attn_fp8_head", "w4a16_kv_fp8"])
+    def test_of_llm_compressors_checkpoints_keep_their_other_quantization(self, name):
+        path = shared_path("checkpoints", name)
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        results = generate_batch(model, random_prompts(20, 5), None, greedy(), batching())
+        assert_right(model, Config.from_pretrained(path), results, tolerance=1e-4)
 
 
 @needs_batching
