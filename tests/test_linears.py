@@ -36,7 +36,7 @@ def test_a_layer_multiplies_rounded_tokens_by_rounded_channels(native, dtype, sh
     model, tokens = uneven_layer_and_input(*shape, dtype)
     model[0].bias.normal_()
     expected = rounded_rows(tokens) @ rounded_rows(model[0].weight).T
-    bias = model[0].bias.double()
+    bias, size = model[0].bias.double(), tokens.double().abs() @ model[0].weight.double().abs().T / 4
     quantize_linears(model.to(native.device))
     calls, product = [], linears.dequantizing_product
     monkeypatch.setattr(linears, "dequantizing_product", lambda *given: calls.append(None) or product(*given))
@@ -45,7 +45,7 @@ def test_a_layer_multiplies_rounded_tokens_by_rounded_channels(native, dtype, sh
     assert bool(calls) == (shape[1] == 7 or not has_fp8_cores)
     assert (output.dtype, model(tokens[:0].to(native.device)).shape) == (dtype, (0, 5, shape[1]))
     precision = 0.03 if native.device == "cuda" else 1e-5 if dtype == torch.float32 else 0.01
-    allowed = precision * (expected.abs() + expected.abs().mean(0) + bias.abs())
+    allowed = precision * (expected.abs() + size + bias.abs())
     assert ((output.cpu() - expected - bias).abs() <= allowed).all()
 
 

@@ -28,11 +28,13 @@ def causal_attention(query: Tensor, keys: Tensor, values: Tensor, window: int | 
     query = query.transpose(0, 1)[None]
     (_, heads, rows, _), tokens = query.shape, keys.shape[2]
     is_plain = not scoring.softcap and scoring.sinks is None
-    if query.is_cuda and query.dtype == torch.float32:  # Only the quadratic fallback takes these in groups.
+    # A GPU's kernels can align causality to the last key without a mask.
+    needs_mask = not is_plain or tokens > (window or tokens) or (rows < tokens and not query.is_cuda)
+    # With a mask or in float32, only a GPU's quadratic fallback would take the heads in groups.
+    if query.is_cuda and is_plain and (needs_mask or query.dtype == torch.float32):
         keys, values = (side.repeat_interleave(heads // side.shape[1], 1) for side in (keys, values))
     options: dict[str, Any] = {"scale": scoring.scale, "enable_gqa": heads != keys.shape[1]}
-    # A GPU's kernels can align causality to the last key without a mask.
-    if is_plain and tokens <= (window or tokens) and (rows == tokens or query.is_cuda):
+    if not needs_mask:
         causality: dict[str, Any]
         causality = {"is_causal": True} if rows == tokens else {"attn_mask": _aligned_to_last_key(rows, tokens)}
         return scaled_dot_product_attention(query, keys, values, **causality, **options)[0].transpose(0, 1)

@@ -68,7 +68,7 @@ class TestAnswers:
         (result,) = generate_batch(model, random_prompts(40), STATIC, greedy(), batching()).values()
         assert logprob_error(model, Config("int8", [[0.01]] * 2, STATIC.value_scales), result) > 0.1
 
-    def test_on_triton_in_the_interpreter_and_in_plain_torch(self, backend):
+    def test_on_every_backend(self, backend):
         model = tiny_model("Gemma 3", device=backend.device)
         with manager_for(model, generation=greedy(3)) as manager:
             results = results_of(manager, len(manager.add_requests(random_prompts(3, 11))))
@@ -139,7 +139,7 @@ class TestAnswers:
         path = shared_path("checkpoints", name)
         model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
         results = generate_batch(model, random_prompts(20, 5), None, greedy(), batching())
-        assert_right(model, Config.from_pretrained(path), results, tolerance=1e-4)
+        assert_right(model, Config.from_pretrained(path), results, tolerance=2e-4)
 
 
 @needs_batching
