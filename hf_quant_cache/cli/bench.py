@@ -15,6 +15,7 @@ from ..bench.contenders import CONTENDERS, RANDOM_MODELS, is_installed, load_mod
 from ..bench.fp8_products import Product, time_products
 from ..bench.kernel_alone import COLD_BYTES, Shape, copy_bandwidth, time_kernels
 from ..bench.model_steps import Case, time_decode, time_prefill
+from ..bench.page_sizes import time_page_sizes
 from ..bench.serving import Workload, time_serving
 from ..formats import CODE_TYPES
 from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
@@ -51,6 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kernel", **_sizes(Shape, "BATCHxKV_HEADSxGROUPxDIMxTOKENS"), help="time one layer's attention beside SDPA"
     )
     parser.add_argument(
+        "--paged",
+        **_sizes(Shape, "BATCHxKV_HEADSxGROUPxDIMxTOKENS"),
+        help="time it over pages of 16, 32 and 256 tokens",
+    )
+    parser.add_argument(
         "--serve",
         **_sizes(Workload, "REQUESTSxPROMPTxNEWxAT_ONCE"),
         help="time continuous batching beside transformers', in the memory that holds AT_ONCE requests unquantized",
@@ -81,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
     device, rounds = arguments.device, arguments.rounds
     dtype_name = arguments.model_dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
-    asks_for_others = arguments.prefill or arguments.kernel or arguments.serve or arguments.matmul
+    asks_for_others = arguments.prefill or arguments.kernel or arguments.paged or arguments.serve or arguments.matmul
     cases = arguments.decode or ([] if asks_for_others else DEFAULT_CASES)
     paged_dtypes = [name for name in dict.fromkeys(arguments.caches) if name in CODE_TYPES]
     if arguments.serve and not paged_dtypes:
@@ -102,11 +108,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     torch.manual_seed(0)
     try:
+        is_toy = arguments.model == "random-toy"
         if arguments.kernel:
-            is_toy = arguments.model == "random-toy"
             record("copy", [{"gb_per_s": copy_bandwidth(device, rounds, 1 << 16 if is_toy else 1 << 30)}])
             for shape in arguments.kernel:
                 record("kernel", time_kernels(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
+        for shape in arguments.paged:
+            record("paged", time_page_sizes(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
         for product in arguments.matmul:
             record("matmul", time_products(product, dtype, device, rounds))
         if cases or arguments.prefill or arguments.serve:

@@ -43,6 +43,13 @@ def test_fp8_products_are_timed_side_by_side(capsys, tmp_path):
     assert all(row["relative_speed"] == plain["ms"]["median"] / row["ms"]["median"] for row in others)
 
 
+def test_page_sizes_are_timed_beside_contiguous_storage(capsys, tmp_path):
+    output_of(capsys, *TOY, "--paged", "2x2x2x32x300", "--json", tmp_path / "results.json")
+    contiguous, *paged = json.loads((tmp_path / "results.json").read_text())["paged"]
+    assert [row["pages"] for row in paged] == ["16", "32", "256"]
+    assert all(row["relative_time"] == pytest.approx(row["ms"]["median"] / contiguous["ms"]["median"]) for row in paged)
+
+
 @needs_batching
 def test_serving_is_timed_in_the_same_memory(capsys, tmp_path):
     options = ("--page-size", 16, "--caches", "int8", "--model-dtype", "bfloat16", "--json", tmp_path / "results.json")
