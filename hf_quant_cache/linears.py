@@ -15,6 +15,7 @@ from . import formats
 from .formats import E4M3, E4M3_FNUZ, MODEL_DTYPES, SMALLEST_DYNAMIC_SCALE, CodeType
 
 SCALINGS = ("ptpc", "tensor")
+_CPU_BLOCK = 1 << 20  # Weights that are dequantized at once, so that they stay in the processor's cache.
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -90,9 +91,12 @@ def dequantizing_product(
     """What row-wise `_scaled_mm` computes, for a device or a shape that it does not take."""
     dtype = torch.bfloat16 if like == torch.float16 else like  # Sums of codes overflow float16.
     unit = 128.0 if weight.dtype == E4M3_FNUZ.dtype else 256.0
-    # An e4m3 code is the top of a float16, `unit` times too small. On a CPU, torch's own cast takes far longer.
-    halves = weight.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(-0x4080).view(torch.float16)
-    return (codes.to(dtype) @ halves.to(dtype).T) * (scale * unit) * weight_scale.T
+    rows, products = codes.to(dtype), []
+    for block in weight.view(torch.int8).split(max(_CPU_BLOCK // weight.shape[1], 1) if weight.is_cpu else len(weight)):
+        # An e4m3 code is the top of a float16, `unit` times too small. On a CPU, torch's own cast takes far longer.
+        halves = block.to(torch.int16).mul_(128).bitwise_and_(-0x4080).view(torch.float16)
+        products.append(rows @ halves.to(dtype).T)
+    return torch.cat(products, 1) * (scale * unit) * weight_scale.T
 
 
 @torch.compiler.assume_constant_result

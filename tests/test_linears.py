@@ -38,6 +38,7 @@ def test_a_layer_multiplies_rounded_tokens_by_rounded_channels(native, dtype, sh
     expected = rounded_rows(tokens) @ rounded_rows(model[0].weight).T
     bias, size = model[0].bias.double(), tokens.double().abs() @ model[0].weight.double().abs().T / 4
     quantize_linears(model.to(native.device))
+    monkeypatch.setattr(linears, "_CPU_BLOCK", 200)
     calls, product = [], linears.dequantizing_product
     monkeypatch.setattr(linears, "dequantizing_product", lambda *given: calls.append(None) or product(*given))
     output = model(tokens.to(native.device))
