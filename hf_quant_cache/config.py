@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Self
 from transformers import PreTrainedConfig
 
 from .checkpoint import CheckpointFiles, protect_source, read_scheme, write_checkpoint, write_scales
-from .formats import Scheme, code_type_named
+from .formats import CODE_TYPES, Scheme, code_type_named
 from .layer_specs import LayerSpec, layer_specs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 BACKEND = "compressed-tensors"
+DYNAMIC_FORMATS = (*CODE_TYPES, "int8/int4")  # What the commands offer.
 
 PerLayer = tuple[tuple[float, ...], ...]
 _PER_LAYER_FIELDS = ("key_scales", "value_scales", "key_zero_points", "value_zero_points")
@@ -38,9 +39,16 @@ class CompressedTensorsQuantizedCacheConfig:
     key_zero_points: PerLayer | None = None
     value_zero_points: PerLayer | None = None
     layers: tuple[LayerSpec, ...] | None = None  # None: every layer is taken for full attention.
+    value_dtype: str | None = None  # None: as the keys, which have `dtype`.
 
     def __post_init__(self) -> None:
         code_type_named(self.dtype)
+        if self.value_dtype == self.dtype:
+            object.__setattr__(self, "value_dtype", None)
+        if self.value_dtype is not None:
+            are_integers = all(code_type_named(name).is_integer for name in (self.dtype, self.value_dtype))
+            if not are_integers or not self.is_dynamic:
+                raise ValueError("Keys and values can differ only as int8 and int4, with dynamic scales.")
         for name in _PER_LAYER_FIELDS:
             object.__setattr__(self, name, _as_per_layer(name, getattr(self, name)))
         object.__setattr__(self, "layers", _as_layer_specs(self.layers))
@@ -65,13 +73,15 @@ class CompressedTensorsQuantizedCacheConfig:
         return config
 
     @classmethod
-    def dynamic(cls, dtype: str = "int8", model_config: PreTrainedConfig | None = None) -> Self:
+    def dynamic(
+        cls, dtype: str = "int8", model_config: PreTrainedConfig | None = None, *, value_dtype: str | None = None
+    ) -> Self:
         """Scale each token and head by itself: no calibration, any model.
 
         `model_config` tells a cache that you build yourself which layers slide or are not attention layers.
-        `generate` finds that out by itself.
+        `generate` finds that out by itself. `value_dtype` gives the values another width than the keys.
         """
-        return cls(dtype, layers=None if model_config is None else layer_specs(model_config))
+        return cls(dtype, layers=None if model_config is None else layer_specs(model_config), value_dtype=value_dtype)
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
@@ -116,11 +126,25 @@ class CompressedTensorsQuantizedCacheConfig:
     def is_dynamic(self) -> bool:
         return self.key_scales is None
 
+    @property
+    def _format(self) -> str:
+        """As the commands name it: "int8", or "int8/int4" for keys and values that differ."""
+        return self.dtype if self.value_dtype is None else f"{self.dtype}/{self.value_dtype}"
+
+    @property
+    def _has_overlay(self) -> bool:
+        return self.is_dynamic and code_type_named(self.dtype).is_integer
+
+    @classmethod
+    def _dynamic_format(cls, name: str, model_config: PreTrainedConfig | None = None) -> Self:
+        dtype, _, value_dtype = name.partition("/")
+        return cls.dynamic(dtype, model_config, value_dtype=value_dtype or None)
+
     def _schemes(self, layer: int) -> tuple[Scheme, Scheme]:
         """The schemes of one layer's keys and values."""
         code_type = code_type_named(self.dtype)
         if self.key_scales is None or self.value_scales is None:
-            return Scheme(code_type), Scheme(code_type)
+            return Scheme(code_type), Scheme(code_type_named(self.value_dtype or self.dtype))
         if layer >= len(self.key_scales) or not self.key_scales[layer]:
             raise ValueError(
                 f"The cache config has no scales for layer {layer}: it was made for another model. "

@@ -1,6 +1,7 @@
 """Code types and the rounding rule that every backend reproduces bit for bit.
 
-One formula covers all formats: `x = (code - zero) * scale`.
+One formula covers all formats: `x = (code - zero) * scale`. With dynamic integer codes, `x` is the token after
+`rotate`, less its sequence's centre where that narrows its range.
 """
 
 from dataclasses import dataclass
@@ -12,23 +13,33 @@ MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # Keeps `1 / scale` far inside float32's range, also for a token of zeros.
 SMALLEST_DYNAMIC_SCALE = 2.0**-80
+MAX_ROTATION = 64
 
 
 @dataclass(frozen=True)
 class CodeType:
-    """What one stored byte means."""
+    """What one stored code means."""
 
     name: str
     kernel_id: int  # How the C and Triton kernels name it.
     dtype: torch.dtype
     lowest: float
     highest: float
+    bits: int = 8
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype == torch.int8
+
+    def bytes_for(self, codes: int) -> int:
+        return -(-codes * self.bits // 8)
 
 
 INT8 = CodeType("int8", 0, torch.int8, -128.0, 127.0)
 E4M3 = CodeType("fp8", 1, torch.float8_e4m3fn, -448.0, 448.0)
 E5M2 = CodeType("fp8_e5m2", 2, torch.float8_e5m2, -57344.0, 57344.0)
-CODE_TYPES = {code_type.name: code_type for code_type in (INT8, E4M3, E5M2)}
+INT4 = CodeType("int4", 4, torch.int8, -8.0, 7.0, bits=4)
+CODE_TYPES = {code_type.name: code_type for code_type in (INT8, E4M3, E5M2, INT4)}
 # What MI300 stores for E4M3. The same bits mean half as much, so its scales are doubled; it has no -0. Nobody asks
 # for it by name, and it never reaches a file. It could count to 240, but stops where E4M3 does.
 E4M3_FNUZ = CodeType("fp8_fnuz", 3, torch.float8_e4m3fnuz, -224.0, 224.0)
@@ -56,6 +67,10 @@ class Scheme:
     scales: tuple[float, ...] | None = None  # One per head or one in all. None: fitted to each token and head.
     zero_points: tuple[float, ...] | None = None
 
+    def rotation(self, width: int) -> int:
+        """How many channels `rotate` mixes. It evens out a token's channels, which helps only evenly spaced codes."""
+        return min(width & -width, MAX_ROTATION) if self.scales is None and self.code_type.is_integer else 1
+
 
 def encode(states: Tensor, scale: Tensor, zero: Tensor, code_type: CodeType) -> Tensor:
     """Quantize, rounding each step to the arguments' dtype as compressed-tensors does.
@@ -63,33 +78,74 @@ def encode(states: Tensor, scale: Tensor, zero: Tensor, code_type: CodeType) -> 
     NaN becomes code 0, so that stored codes are always finite.
     """
     scaled = (states / scale + zero).float().nan_to_num(nan=0.0).clamp(code_type.lowest, code_type.highest)
-    return (scaled.round() if code_type == INT8 else scaled).to(code_type.dtype)
+    return (scaled.round() if code_type.is_integer else scaled).to(code_type.dtype)
 
 
 def decode(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return (codes.to(scale.dtype) - zero) * scale
 
 
+def rotate(states: Tensor, size: int) -> Tensor:
+    """Flip some signs, then take the Hadamard transform of each `size` channels, divided by `size`."""
+    return states if size == 1 else hadamard(states * (_signs(states) / size), size)
+
+
+def unrotate(states: Tensor, size: int) -> Tensor:
+    return states if size == 1 else hadamard(states, size) * _signs(states)
+
+
+def _signs(states: Tensor) -> Tensor:
+    """Without them, an offset that all channels share would pile up in one. These spread it evenly."""
+    channels = torch.arange(states.shape[-1], device=states.device)
+    pairs = channels & channels >> 1
+    return (1 - 2 * ((pairs ^ pairs >> 2 ^ pairs >> 4) & 1)).to(states.dtype)
+
+
+def hadamard(states: Tensor, size: int) -> Tensor:
+    for stage in range(size.bit_length() - 1):
+        low, high = states.unflatten(-1, (-1, 2, 1 << stage)).unbind(-2)
+        states = torch.stack([low + high, low - high], -2).flatten(-3)
+    return states
+
+
+def is_narrower(centred: Tensor, states: Tensor) -> Tensor:
+    """For each row, `[..., 1]`. Asking this of each token is why no centre, however stale, can do harm."""
+    return _radius(*_extremes(centred)) < _radius(*_extremes(states))
+
+
 def fit_token_scales(states: Tensor, code_type: CodeType) -> tuple[Tensor, Tensor]:
     """Fit a float32 scale and zero point `[..., 1]` to each row of float32 `states` `[..., dim]`.
 
-    int8 spans the row's minimum and maximum; fp8 is symmetric. A row that is not finite gets a NaN scale.
+    Integers span the row's minimum and maximum; fp8 is symmetric. A row that is not finite gets a NaN scale.
     """
-    low, high = states.amin(-1, keepdim=True).clamp(max=0), states.amax(-1, keepdim=True).clamp(min=0)
-    # Halved first: the whole range may overflow.
-    radius = high * 0.5 - low * 0.5 if code_type == INT8 else torch.maximum(high, -low)
+    low, high = _extremes(states)
+    radius = _radius(low, high) if code_type.is_integer else torch.maximum(high, -low)
     scale = (radius * (2 / (code_type.highest - code_type.lowest))).clamp(min=SMALLEST_DYNAMIC_SCALE)
     # Round up to 24 bits, which leaves a byte for the zero point.
     scale = ((scale.view(torch.int32) + 256) & -256).view(torch.float32)
-    finite = radius.isfinite()
-    zero = (code_type.lowest - low / scale).round() if code_type == INT8 else torch.zeros_like(scale)
-    return scale.where(finite, torch.nan), zero.where(finite, 0.0) + 0.0
+    finite, steps = radius.isfinite(), _zero_steps(code_type)
+    zero = ((code_type.lowest - low / scale) * steps).round() / steps
+    return scale.where(finite, torch.nan), zero.where(finite & code_type.is_integer, 0.0) + 0.0
 
 
-def pack_token_scales(scale: Tensor, zero: Tensor) -> Tensor:
-    """One int32 per token and head: the float32 scale's top 24 bits, then the int8 zero point."""
-    return (scale.view(torch.int32) & -256) | (zero.to(torch.int32) & 255)
+def pack_token_scales(scale: Tensor, zero: Tensor, code_type: CodeType, is_centred: Tensor | None = None) -> Tensor:
+    """One int32 per token and head: whether it is centred, 23 bits of the float32 scale, and the zero point."""
+    words = (scale.view(torch.int32) & 0x7FFFFF00) | ((zero * _zero_steps(code_type)).to(torch.int32) & 255)
+    return words if is_centred is None else words | is_centred.to(torch.int32) << 31
 
 
-def unpack_token_scales(words: Tensor) -> tuple[Tensor, Tensor]:
-    return (words & -256).view(torch.float32), words.to(torch.int8).float()
+def unpack_token_scales(words: Tensor, code_type: CodeType) -> tuple[Tensor, Tensor]:
+    return (words & 0x7FFFFF00).view(torch.float32), words.to(torch.int8).float() / _zero_steps(code_type)
+
+
+def _zero_steps(code_type: CodeType) -> int:
+    """A dynamic zero point has a whole byte, so int4's counts sixteenths of a code."""
+    return 256 >> code_type.bits
+
+
+def _extremes(states: Tensor) -> tuple[Tensor, Tensor]:
+    return states.amin(-1, keepdim=True).clamp(max=0), states.amax(-1, keepdim=True).clamp(min=0)
+
+
+def _radius(low: Tensor, high: Tensor) -> Tensor:
+    return high * 0.5 - low * 0.5  # Halved first: the whole range may overflow.

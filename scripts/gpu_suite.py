@@ -28,7 +28,7 @@ PARTS = {
         "--kernel 1x1x2x32x40",
     ),
     "eager": (
-        "--prefill 8192 --decode 1x128 1x32768 8x4096 --caches int8 fp8 dynamic static --rounds 9",
+        "--prefill 8192 --decode 1x128 1x32768 8x4096 --caches int8 int4 fp8 dynamic static --rounds 9",
         "--prefill 20 --decode 1x20 --caches int8 fp8 dynamic static",
     ),
     "long": (

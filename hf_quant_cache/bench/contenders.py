@@ -16,8 +16,8 @@ from transformers import (
 )
 
 from ..cache import CompressedTensorsCache
+from ..config import DYNAMIC_FORMATS
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..formats import CODE_TYPES
 
 # Llama shapes with random weights, which need no download. Speed does not depend on the values.
 _SHAPE_FIELDS = (
@@ -33,14 +33,14 @@ class Contender(NamedTuple):
 
 def _ours(dtype: str, is_compiled: bool = False, **options: Any) -> Contender:
     def build(config: PreTrainedConfig, tokens: int) -> Cache:
-        return CompressedTensorsCache(Config.dynamic(dtype, config), tokens if is_compiled else None, **options)
+        return CompressedTensorsCache(Config._dynamic_format(dtype, config), tokens if is_compiled else None, **options)
 
     return Contender(build, is_compiled)
 
 
 CONTENDERS = {
-    **{dtype: _ours(dtype) for dtype in CODE_TYPES},
-    **{f"{dtype}-compiled": _ours(dtype, is_compiled=True) for dtype in CODE_TYPES},
+    **{dtype: _ours(dtype) for dtype in DYNAMIC_FORMATS},
+    **{f"{dtype}-compiled": _ours(dtype, is_compiled=True) for dtype in DYNAMIC_FORMATS},
     "int8-unfused": _ours("int8", fused_attention=False),
     "dynamic": Contender(lambda config, tokens: DynamicCache(config=config)),
     "static": Contender(StaticCache),

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .. import ops
 from ..formats import CODE_TYPES, Scheme
+from ..ops.overlay import with_overlay
 from ..ops.store import CAPACITY_STEP, TILE, round_up
 from .measuring import graphed, interleaved
 
@@ -55,7 +56,7 @@ def time_kernels(
     repeats = 8 if device.type == "cuda" else 1
     states = torch.randn(2, batch, kv_heads, tokens, width, dtype=dtype, device=device)
     query = torch.randn(batch, kv_heads * group, 1, width, dtype=dtype, device=device)
-    kernels = {code: _quantized(code, states, query, layers, is_paged=False) for code in ("int8", "fp8")}
+    kernels = {code: _quantized(code, states, query, layers, is_paged=False) for code in ("int8", "fp8", "int4")}
     kernels["int8, pages of 16"] = _quantized("int8", states, query, layers, is_paged=True)
     kernels |= _sdpa_forms(states, query, layers)
 
@@ -90,13 +91,14 @@ def _quantized(code: str, states: Tensor, query: Tensor, layers: int, is_paged: 
         table = torch.randperm(pages, dtype=torch.int32, device=states.device).view(batch, -1)
     scheme, span = Scheme(CODE_TYPES[code]), ops.Span(tokens, tokens, 0, tokens, table)
     store = ops.allocate((scheme, scheme), states[0], states[1], pages, page_tokens)
+    store = store if is_paged else with_overlay(store)
     ops.append(store, span, states[0], states[1])
     stores = [store.map_tensors(torch.clone) for _ in range(layers)]
     keys, values = states[:, :, :, -1:].clone()
     return _Layers(
         lambda layer: ops.attend(stores[layer], span, query),
         lambda layer: ops.append(stores[layer], span, keys, values),
-        2 * batch * heads * tokens * (width + 4),
+        2 * batch * heads * tokens * (scheme.code_type.bytes_for(width) + 4),
     )
 
 

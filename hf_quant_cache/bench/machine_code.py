@@ -23,6 +23,7 @@ from triton.runtime.jit import mangle_type
 
 from .. import ops
 from ..formats import CODE_TYPES, E4M3_FNUZ, Scheme
+from ..ops.overlay import with_overlay
 from ..ops.store import empty_attention_output, empty_history
 from ..ops.triton.attention_launch import attention_call
 from ..ops.triton.launch import Call, Device, conversion_for
@@ -60,6 +61,7 @@ def calls(target: str, code: str, scales: str, width: int = 128, extras: bool = 
     states = torch.zeros(1, 8, steps, width, dtype=torch.bfloat16)
     query = torch.zeros(1, 32, steps, width, dtype=torch.bfloat16)
     store = ops.allocate((scheme, scheme), states, states, 1, 16 if extras else 4096)
+    store = store if extras else with_overlay(store)
     span = ops.Span(4096, 4096, 0, 4096)
     mask, softcap, sinks = None, 0.0, None
     if extras:

@@ -22,14 +22,14 @@ from .layer import GrowingLayer
 @dataclass(frozen=True)
 class CacheStats:
     allocated_bytes: int  # Codes, scales and spare room. Linear-attention states are not counted.
-    used_bytes: int  # The codes and scales of the tokens held.
+    used_bytes: int  # The codes and scales of the tokens held, and the few that are also kept exact.
     fused_calls: int  # Attention calls answered from the codes.
     dequantized_calls: int  # Steps, per layer, that built a float copy of the history.
     backend: str | None  # "triton", "cpu" or "reference"; joined by "+" when layers differ; None while empty.
 
 
 class CompressedTensorsCache(QuantizedCache):
-    """A KV cache of int8 or fp8 codes, which attention reads directly.
+    """A KV cache of int8, fp8 or int4 codes, which attention reads directly.
 
     Args:
         config: the format and, if they are static, the scales.

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,13 @@ from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..config import CompressedTensorsQuantizedCacheConfig
-from ..formats import MODEL_DTYPES, code_type_named, pack_token_scales, unpack_token_scales
-from ..ops.reference import Tokens
+from . import saved_layer
 from .layer import GrowingLayer
 
 FORMAT = "hf-quant-cache"
-VERSION = 1
+VERSION = 2
 MAX_LAYERS = 10_000
 
-_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in MODEL_DTYPES}
-_SIDES = ("keys", "values")
 _LINEAR_STATES = ("conv_states", "recurrent_states")
 
 
@@ -39,8 +37,9 @@ def write(
     for index, layer in enumerate(layers):
         description: dict[str, Any] = {}
         if isinstance(layer, GrowingLayer) and layer.is_initialized:
-            description |= {"length": layer.length(), "dtype": _DTYPE_NAMES[layer.resident_store().dtype]}
-            tensors |= _token_tensors(f"layers.{index}", layer)
+            description, own = saved_layer.describe(layer)
+            for name, tensor in own.items():  # Copies, since safetensors refuses views of one another.
+                tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True).contiguous()
         if isinstance(layer, LinearAttentionLayer):
             description["linear"] = {
                 "length": int(getattr(layer, "cumulative_length_linear", 0)),
@@ -63,17 +62,6 @@ def write(
         draft.replace(path)
 
 
-def _token_tensors(prefix: str, layer: GrowingLayer) -> dict[str, Tensor]:
-    tensors = {}
-    for side, tokens in zip(_SIDES, map(Tokens.portable, layer.held_tokens()), strict=True):
-        tensors[f"{prefix}.{side}.codes"] = tokens.codes.cpu()
-        if tokens.scale_words is not None:
-            scales, zero_points = unpack_token_scales(tokens.scale_words.cpu())
-            tensors[f"{prefix}.{side}.scales"] = scales
-            tensors[f"{prefix}.{side}.zero_points"] = zero_points.to(torch.int8)
-    return tensors
-
-
 def _linear_tensors(prefix: str, layer: LinearAttentionLayer) -> dict[str, Tensor]:
     tensors = {}
     for kind in _LINEAR_STATES:
@@ -92,9 +80,10 @@ class SavedCache:
         metadata = tensors.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise ValueError("it is a safetensors file, but not one that `CompressedTensorsCache.save` wrote")
-        if int(metadata["version"]) != VERSION:
+        self._version = int(metadata["version"])
+        if not 1 <= self._version <= VERSION:
             raise ValueError(
-                f"it has format version {metadata['version']}, and this release reads version {VERSION}. "
+                f"it has format version {metadata['version']}, and this release reads up to {VERSION}. "
                 "Upgrade hf-quant-cache to read newer files"
             )
         contents = json.loads(metadata["cache"])
@@ -108,24 +97,12 @@ class SavedCache:
     def restore(self, layers: Sequence[Any], device: torch.device) -> None:
         for index, (layer, description) in enumerate(zip(layers, self._layers, strict=True)):
             if "length" in description:
-                keys, values = (self._tokens(f"layers.{index}.{side}", device) for side in _SIDES)
-                if keys.codes.shape[:3] != values.codes.shape[:3]:
-                    raise ValueError(f"the keys and values of layer {index} differ in shape")
-                dtype = {name: dtype for dtype, name in _DTYPE_NAMES.items()}[description["dtype"]]
-                layer.restore(keys, values, dtype, int(description["length"]))
+                saved_layer.restore(layer, self.config, description, partial(self._read, index, device), self._version)
             if "linear" in description:
                 self._restore_linear(f"layers.{index}", layer, description["linear"], device)
 
-    def _tokens(self, prefix: str, device: torch.device) -> Tokens:
-        codes = self._tensors.get_tensor(f"{prefix}.codes")
-        if codes.ndim != 4 or codes.dtype != code_type_named(self.config.dtype).dtype:
-            raise ValueError(f"{prefix}.codes is not a 4-D {self.config.dtype} tensor")
-        if not self.config.is_dynamic:
-            return Tokens(codes.to(device), None)
-        scales, zero_points = (self._tensors.get_tensor(f"{prefix}.{name}") for name in ("scales", "zero_points"))
-        if scales.dtype != torch.float32 or not scales.shape == zero_points.shape == codes.shape[:3]:
-            raise ValueError(f"{prefix} does not have one float32 scale and one zero point per token and head")
-        return Tokens(codes.to(device), pack_token_scales(scales, zero_points).to(device))
+    def _read(self, layer: int, device: torch.device, name: str) -> Tensor:
+        return self._tensors.get_tensor(f"layers.{layer}.{name}").to(device)
 
     def _restore_linear(
         self, prefix: str, layer: LinearAttentionLayer, description: dict[str, Any], device: torch.device

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formats import Scheme
-from ..ops import Span, Store
+from ..ops import Span, Store, overlay
 from ..ops.dispatch import check_states
 from ..ops.store import CAPACITY_STEP, TILE, copy_newest, resized, round_up
 from .layer import GrowingLayer
@@ -123,13 +123,15 @@ class FixedLayer(GrowingLayer):
             self._keep(store)
             return
         self.ledger.overwrites += 1
-        for old, new in zip(self._store.paged_tensors(), store.paged_tensors(), strict=True):
+        for old, new in zip(self._store.tensors(), store.tensors(), strict=True):
             old.copy_(new)  # A captured graph holds these addresses.
 
     def _set_length(self, length: int) -> None:
         self._check_room(length)
         self._length = length
         self._device_length.fill_(length)
+        if length == 0 and self._store is not None and self._store.overlay is not None:
+            overlay.clear(self._store.overlay)
         self.ledger.overwrites += 1
 
     def length_after_crop(self, tokens: int) -> int:

@@ -10,10 +10,11 @@ from transformers.cache_utils import CacheLayerMixin
 from .. import ops
 from .._compat import CROP_TAKES_ABSOLUTE_LENGTH
 from ..formats import Scheme
-from ..ops import Span, Store, reference
+from ..ops import Span, Store, overlay, reference
 from ..ops.dispatch import moved
 from ..ops.store import CAPACITY_STEP, TILE, resized, round_up
 from .history import History, Ledger
+from .prompts import wait_for_attention
 from .sharding import for_own_heads
 
 MAX_FUSED_STEP = 16  # Longer steps are matrix-bound: the model's own attention does them better.
@@ -45,6 +46,7 @@ class GrowingLayer(CacheLayerMixin):
         self._oldest = 0  # The first position that the ring still holds.
         self._kept_from = 0  # The first position that a recording layer must keep.
         self._written = 0  # The greatest length so far: slots below it were given out in views.
+        self._unfitted_prompt = 0  # Its length, while the layer holds nothing else.
 
     # What transformers asks of a layer.
 
@@ -138,11 +140,18 @@ class GrowingLayer(CacheLayerMixin):
         store = self.resident_store()
         return reference.read_tokens(store, reference.locate(store, self.held_span()))
 
-    def restore(self, keys: reference.Tokens, values: reference.Tokens, dtype: torch.dtype, length: int) -> None:
-        """Fill an empty layer with tokens that end at position `length`."""
+    def restore(
+        self,
+        keys: reference.Tokens,
+        values: reference.Tokens,
+        dtype: torch.dtype,
+        length: int,
+        complete: Callable[[Store], Store],
+    ) -> None:
+        """Fill an empty layer with tokens that end at position `length`. `complete` adds all but the tokens."""
         count = keys.codes.shape[2]
         like = [side.codes[:, :, :0].to(dtype) for side in (keys, values)]
-        store = self._allocate(like[0], like[1], count)
+        store = complete(self._allocate(like[0], like[1], count))
         if not 0 <= length - count <= self._window_start(length):
             raise ValueError(f"{count} tokens do not fit a layer of length {length}.")
         count = min(count, store.page_tokens)
@@ -156,9 +165,10 @@ class GrowingLayer(CacheLayerMixin):
         if self._store is None:
             return 0, 0
         store = self._store
-        per_token = sum(plane.width + 4 * plane.is_dynamic for plane in (store.keys, store.values))
+        per_token = sum(plane.code_type.bytes_for(plane.width) + 4 * plane.is_dynamic for plane in store[:2])
         allocated = sum(tensor.untyped_storage().nbytes() for tensor in store.tensors())
-        return allocated, store.pages * store.heads * self.held_span().columns * per_token
+        tokens, overlay_bytes = self.held_span().columns, sum(tensor.nbytes for tensor in store.overlay or ())
+        return allocated, tokens and store.pages * store.heads * tokens * per_token + overlay_bytes
 
     @property
     def backend(self) -> str | None:
@@ -199,6 +209,8 @@ class GrowingLayer(CacheLayerMixin):
         in_graph: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Append, by the route that suits this step."""
+        if not in_graph:
+            self._unfitted_prompt = 0
         if is_first and round_trip:
             return ops.dequantize(store, span, (keys, values))
         if is_first:
@@ -206,12 +218,29 @@ class GrowingLayer(CacheLayerMixin):
             spare = span.columns - keys.shape[2]
             if spare > 0:
                 keys, values = (torch.nn.functional.pad(states, (0, 0, 0, spare)) for states in (keys, values))
-            return keys.contiguous(), values.contiguous()
+            keys, values = keys.contiguous(), values.contiguous()
+            if store.overlay is not None and not in_graph:
+                self._unfitted_prompt = span.columns - max(spare, 0)
+                wait_for_attention(keys, values, self._fit_to_prompt)
+            return keys, values
         history = History(store, span, self.ledger, in_graph)
         if self._fused and keys.shape[2] <= MAX_FUSED_STEP:
             ops.append(store, span, keys, values)
             return history.views()
         return history.dequantized((keys, values))
+
+    def _fit_to_prompt(self, keys: Tensor, values: Tensor, is_real: Tensor | None) -> None:
+        """Quantize the prompt's own states anew, now that its padding is known."""
+        end, self._unfitted_prompt = self._unfitted_prompt, 0
+        if not end or end != self._length:
+            return
+        store = self.resident_store()
+        keys, values = keys[:, :, :end], values[:, :, :end]
+        overlay.fit_to_prompt(store, keys, values, None if is_real is None else is_real[:, :end])
+        held = min(end, self._usable(store.page_tokens))
+        ops.append(store, Span(end, held, end - held, held), keys[:, :, -held:], values[:, :, -held:])
+        if self._offloading:
+            self._keep(store)
 
     def _slide(self) -> None:
         """Forget what left the window, and give back the room that a long step took."""
@@ -241,7 +270,8 @@ class GrowingLayer(CacheLayerMixin):
 
     def _allocate(self, keys: Tensor, values: Tensor, tokens: int) -> Store:
         key_scheme, value_scheme = (for_own_heads(scheme, keys.shape[1]) for scheme in self._schemes())
-        return ops.allocate((key_scheme, value_scheme), keys, values, keys.shape[0], self._capacity_for(tokens))
+        store = ops.allocate((key_scheme, value_scheme), keys, values, keys.shape[0], self._capacity_for(tokens))
+        return overlay.with_overlay(store)
 
     def _store_on(self, device: torch.device) -> Store:
         """An offloaded or loaded store follows its model."""
@@ -286,7 +316,8 @@ class GrowingLayer(CacheLayerMixin):
             rows = choose(torch.arange(store.pages, device="cpu")).reshape(-1).to(store.device)
         except (IndexError, RuntimeError) as error:
             raise ValueError(f"Cannot select these sequences from a batch of {store.pages}: {error}") from error
-        self._replace_store(store.map_pages(lambda tensor: tensor.index_select(0, rows)))
+        self._unfitted_prompt = 0
+        self._replace_store(store.select_pages(rows))
 
     def _replace_store(self, store: Store) -> None:
         self._keep(store)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..formats import INT8, CodeType, decode, encode
+from ..formats import CodeType, decode, encode
 from .histogram import Histogram
 
 # The smallest positive float16, so that a head of zeros still has a scale in every model dtype.
@@ -36,7 +36,7 @@ def _covering(low: Tensor, high: Tensor, code_type: CodeType, symmetric: bool) -
     if not symmetric:
         # A checkpoint stores the zero point as a code, so round it to one before fitting the scale to it.
         zero = lowest + (highest - lowest) * (-low / (high - low)).nan_to_num(0.5)
-        inner = highest - 1 if code_type == INT8 else highest * 0.75  # Leaves codes on both sides of zero.
+        inner = highest - 1 if code_type.is_integer else highest * 0.75  # Leaves codes on both sides of zero.
         zero = encode(zero.clamp(-inner, inner), torch.ones(()), torch.zeros(()), code_type).float() + 0.0
     scale = torch.maximum(high / (highest - zero), low / (lowest - zero)).clamp(min=_SMALLEST_SCALE)
     # Rounded up to bfloat16, so that loading a checkpoint in that dtype does not change its scales.

@@ -14,7 +14,7 @@ from .producers import LLM_COMPRESSOR, attention_group, key_rotation
 from .tensor_names import attention_modules
 
 _SCALES_ALONE = "Save the scales alone instead."
-_NUMBER_TYPES = {"int8": "int", "fp8": "float"}
+_NUMBER_TYPES = {"int8": "int", "int4": "int", "fp8": "float"}
 # compressed-tensors hooks only the attention modules that have one of the first projections.
 _HOOKED_WEIGHTS = r"(?:k_proj|qkv_proj|kv_b_proj)\.weight\w*"
 _OTHER_WEIGHTS = r"(?:c_attn|query_key_value|Wqkv|k|key|wk)\.weight\w*"
@@ -84,8 +84,8 @@ class Export:
         from compressed_tensors import __version__
         from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
-        strategy = "attn_head" if per_head else "tensor"
-        scheme = QuantizationArgs(num_bits=8, type=_NUMBER_TYPES[dtype], strategy=strategy, symmetric=symmetric)
+        strategy, bits = "attn_head" if per_head else "tensor", CODE_TYPES[dtype].bits
+        scheme = QuantizationArgs(num_bits=bits, type=_NUMBER_TYPES[dtype], strategy=strategy, symmetric=symmetric)
         section = QuantizationConfig(
             config_groups={}, kv_cache_scheme=scheme, format="dense", quantization_status="compressed"
         ).model_dump(mode="json") | {"version": __version__}

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ..checkpoint import declares_kv_scheme
 from ..checkpoint.staging import check_writable, staged
+from ..config import DYNAMIC_FORMATS
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation import evaluate
-from ..formats import CODE_TYPES
+from ..evaluation.peers import PEERS
 from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
-from .models import add_model_arguments, load_model_and_tokenizer
+from .models import add_model_arguments, load_model_and_tokenizer, positive_int
 from .text_arguments import add_text_arguments, texts_from
 
 MAX_TOKENS = 8192
@@ -22,8 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config",
         action="append",
         default=[],
-        help=f"{', '.join(CODE_TYPES)} for dynamic scales, or a folder or hub id with static ones. Repeat it to "
-        "compare several (default: the model's own scheme if it has one, int8 and fp8)",
+        help=f"{', '.join(DYNAMIC_FORMATS)} for dynamic scales; a folder or hub id with static ones; or a simulation "
+        f"of {', '.join(PEERS)}. Repeat it to compare several (default: the model's own scheme, int8 and fp8)",
+    )
+    parser.add_argument(
+        "--prompt-length",
+        type=positive_int,
+        default=1,
+        help="tokens of each window that are read as a prompt (default: 1)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--plot", metavar="FILE", type=Path, help=f"also draw a plot: {', '.join(_PLOT_SUFFIXES)}")
@@ -44,16 +51,26 @@ def run(arguments: argparse.Namespace) -> None:
         configs = {"checkpoint": Config.from_pretrained(arguments.model, revision=arguments.revision)} | configs
 
     max_tokens = arguments.max_tokens or MAX_TOKENS
-    report = evaluate(model, tokenizer, texts, configs, max_length=arguments.max_length, max_tokens=max_tokens)
+    report = evaluate(
+        model,
+        tokenizer,
+        texts,
+        configs,
+        max_length=arguments.max_length,
+        max_tokens=max_tokens,
+        prompt_length=arguments.prompt_length,
+    )
     print(report.to_json() if arguments.json else report)
     if arguments.plot:
         with staged(arguments.plot, arguments.overwrite) as file:
             report.plot().savefig(file, dpi=150)
 
 
-def _named_config(name: str, arguments: argparse.Namespace) -> tuple[str, Config]:
-    if name in CODE_TYPES:
-        return f"{name} dynamic", Config.dynamic(name)
+def _named_config(name: str, arguments: argparse.Namespace) -> tuple[str, Config | str]:
+    if name in PEERS:
+        return name, name
+    if name in DYNAMIC_FORMATS:
+        return f"{name} dynamic", Config._dynamic_format(name)
     config = Config.from_pretrained(name, revision=arguments.revision if name == arguments.model else None)
     return name, config
 

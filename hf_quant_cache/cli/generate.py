@@ -10,8 +10,7 @@ from transformers import TextStreamer
 from .._compat import cache_argument_of
 from ..bench.model_steps import describe_route
 from ..cache import CompressedTensorsCache
-from ..config import BACKEND
-from ..formats import CODE_TYPES
+from ..config import BACKEND, DYNAMIC_FORMATS
 from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
 from .models import add_model_arguments, load_model_and_tokenizer, positive_int
 
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", help="sent as a user's message if the model has a chat template")
     parser.add_argument(
-        "--dtype", choices=CODE_TYPES, help="of the cache (default: the checkpoint's scheme, else dynamic int8)"
+        "--dtype", choices=DYNAMIC_FORMATS, help="of the cache (default: the checkpoint's scheme, else dynamic int8)"
     )
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, help="default: %(default)s")
     add_linear_arguments(parser)
@@ -50,11 +49,11 @@ def run(arguments: argparse.Namespace) -> None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if positions is not None and prompt_tokens >= positions:
         raise ValueError(f"The prompt has {prompt_tokens} tokens, and the model takes {positions}.")
-    streamer = _TimingStreamer(tokenizer)
+    streamer, dtypes = _TimingStreamer(tokenizer), arguments.dtype.split("/") if arguments.dtype else []
     output = model.generate(
         **inputs.to(model.device),
         cache_implementation="quantized",
-        cache_config={"backend": BACKEND} | ({"dtype": arguments.dtype} if arguments.dtype else {}),
+        cache_config={"backend": BACKEND} | dict(zip(("dtype", "value_dtype"), dtypes, strict=False)),
         max_new_tokens=min(
             arguments.max_new_tokens, positions - prompt_tokens if positions else arguments.max_new_tokens
         ),
@@ -67,9 +66,9 @@ def run(arguments: argparse.Namespace) -> None:
 def _print_summary(cache: CompressedTensorsCache, times: list[float]) -> None:
     stats = cache.stats()
     plain_bytes = sum(side.nbytes for keys, values, _ in cache for side in (keys, values) if side is not None)
-    scales = "dynamic" if cache.config.is_dynamic else "static"
+    name = f"{'dynamic' if cache.config.is_dynamic else 'static'} {cache.config._format}"
     print(
-        f"\ncache:  {stats.used_bytes:,} bytes of {scales} {cache.config.dtype} ({stats.allocated_bytes:,} allocated), "
+        f"\ncache:  {stats.used_bytes:,} bytes of {name} ({stats.allocated_bytes:,} allocated), "
         f"against {plain_bytes:,} unquantized"
     )
     # The first step may compile kernels, so decoding is timed from the second.

@@ -9,6 +9,7 @@ from ..checkpoint.files import MODEL_CONFIG
 from ..checkpoint.geometry import read_geometry, text_section
 from ..checkpoint.vllm import vllm_objection
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from ..formats import code_type_named
 from ..texts.tables import printable, table
 
 FORMAT_VERSION = 1
@@ -37,7 +38,7 @@ def _facts(files: CheckpointFiles) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "producer": stored.producer,
-        "dtype": config.dtype,
+        "dtype": config._format,
         "dynamic": config.is_dynamic,
         "strategy": declared.strategy
         if declared
@@ -54,7 +55,7 @@ def _facts(files: CheckpointFiles) -> dict[str, Any]:
 
 
 def _is_symmetric(config: Config) -> bool:
-    return config.dtype != "int8" if config.is_dynamic else not (config.key_zero_points or config.value_zero_points)
+    return not (config._has_overlay or config.key_zero_points or config.value_zero_points)
 
 
 def _bytes_per_token(files: CheckpointFiles, config: Config) -> dict[str, int] | None:
@@ -64,9 +65,14 @@ def _bytes_per_token(files: CheckpointFiles, config: Config) -> dict[str, int] |
     shapes = list(filter(None, read_geometry(files, model_config).shapes))
     values = sum(shape.heads * (shape.key_width + shape.value_width) for shape in shapes)
     scales = 2 * _DYNAMIC_SCALE_BYTES * sum(shape.heads for shape in shapes) if config.is_dynamic else 0
+    key_type, value_type = code_type_named(config.dtype), code_type_named(config.value_dtype or config.dtype)
+    codes = sum(
+        shape.heads * (key_type.bytes_for(shape.key_width) + value_type.bytes_for(shape.value_width))
+        for shape in shapes
+    )
     sections = (model_config, text_section(model_config))
     dtype = next(filter(None, (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))), None)
-    return {"quantized": values + scales, "unquantized": values * (2 if dtype in ("bfloat16", "float16") else 4)}
+    return {"quantized": codes + scales, "unquantized": values * (2 if dtype in ("bfloat16", "float16") else 4)}
 
 
 def _as_text(facts: dict[str, Any]) -> str:

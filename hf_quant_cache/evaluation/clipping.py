@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..formats import INT8, Scheme
+from ..formats import Scheme
+from ..ops.overlay import bytes_per_head
+from .peers import Peer
 
 _DYNAMIC_SCALE_BYTES = 4
 
@@ -21,18 +23,20 @@ class _Tally:
     clipped: Tensor  # [heads]
     width: int
     bytes_per_head: int
+    overlay_bytes: int = 0  # Per head and sequence.
     tokens: int = 0
 
 
 class StateCounts:
-    def __init__(self, config: Config | None) -> None:
+    def __init__(self, config: Config | Peer | None) -> None:
         self._config = config
+        self.longest = 0  # The most tokens that a sequence has had.
         self._tallies: dict[tuple[int, int], _Tally] = {}  # By side and layer.
 
     def add(self, layer: int, side: int, states: Tensor) -> None:
         """`states` is `[batch, heads, tokens, dim]`."""
         if (side, layer) not in self._tallies:
-            scheme = None if self._config is None else self._config._schemes(layer)[side]
+            scheme = self._config._schemes(layer)[side] if isinstance(self._config, Config) else self._config
             self._tallies[side, layer] = _new_tally(scheme, states)
         tally = self._tallies[side, layer]
         tally.tokens += states.shape[0] * states.shape[2]
@@ -47,9 +51,10 @@ class StateCounts:
         keys, values = (tuple(_shares(self._tallies.get((side, layer))) for layer in layers) for side in (0, 1))
         size = sum(len(tally.clipped) * tally.bytes_per_head for tally in tallies)
         seen = sum(len(tally.clipped) * tally.width * tally.tokens for tally in tallies)
+        overlay = sum(len(tally.clipped) * tally.overlay_bytes for tally in tallies) / self.longest
         return {
             "bytes_per_token": size,
-            "bits_per_value": 8 * size / sum(len(tally.clipped) * tally.width for tally in tallies),
+            "bits_per_value": 8 * (size + overlay) / sum(len(tally.clipped) * tally.width for tally in tallies),
             "clipped": sum(int(tally.clipped.sum()) for tally in tallies) / seen,
             "clipped_keys": keys,
             "clipped_values": values,
@@ -68,25 +73,31 @@ class CountingCache:
         stored = super().update(key_states, value_states, layer_idx, *args, **kwargs)  # type: ignore[misc]
         for side, states in enumerate((key_states, value_states)):
             self._counts.add(layer_idx, side, states)
+        self._counts.longest = max(self._counts.longest, self.get_seq_length(layer_idx))  # type: ignore[attr-defined]
         return stored
 
 
-def _new_tally(scheme: Scheme | None, states: Tensor) -> _Tally:
+def _new_tally(scheme: Scheme | Peer | None, states: Tensor) -> _Tally:
     _, heads, _, width = states.shape
     clipped = torch.zeros(heads, dtype=torch.int64, device=states.device)
     if scheme is None:
         return _Tally(None, clipped, width, width * states.element_size())
-    if scheme.scales is None:
-        return _Tally(None, clipped, width, width + _DYNAMIC_SCALE_BYTES)
+    if isinstance(scheme, Peer):
+        return _Tally(None, clipped, width, scheme.bytes_per_head(width))
     code_type = scheme.code_type
+    if scheme.scales is None:
+        overlay = bytes_per_head(code_type, width) if code_type.is_integer else 0
+        return _Tally(None, clipped, width, code_type.bytes_for(width) + _DYNAMIC_SCALE_BYTES, overlay)
     # Up to half a step past the last code, a value is merely rounded.
-    step = 1 if code_type == INT8 else 2 ** math.floor(math.log2(code_type.highest)) * torch.finfo(code_type.dtype).eps
+    step = (
+        1 if code_type.is_integer else 2 ** math.floor(math.log2(code_type.highest)) * torch.finfo(code_type.dtype).eps
+    )
     scale, zero = (
         torch.tensor(numbers, device=states.device)[:, None, None]
         for numbers in (scheme.scales, scheme.zero_points or (0.0,))
     )
     limits = (code_type.lowest - step / 2 - zero) * scale, (code_type.highest + step / 2 - zero) * scale
-    return _Tally(limits, clipped, width, width)
+    return _Tally(limits, clipped, width, code_type.bytes_for(width))
 
 
 def _shares(tally: _Tally | None) -> tuple[float, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import Cache, DynamicCache, PreTrainedModel
@@ -21,15 +22,19 @@ from ..texts import (
     window_length,
 )
 from .clipping import CountingCache, StateCounts
+from .peers import PEERS, SimulatedCache
 from .report import BASELINE, Report, Result
 from .scores import Scores
 
 # A step reads its own tokens quantized too, so this many at once give what decoding them one by one gives.
 _STEP_TOKENS = 16
+# But a step's later tokens push older ones out of the exact few, which its earlier tokens should still see there.
+_STEP_TOKENS_WITH_OVERLAY = 4
 # Short steps leave a processor idle, so several windows take them together.
 _BATCH_TOKENS, _BATCH_WINDOWS = 4096, 8
 
-Configs = Mapping[str, Config | None] | Iterable[Config | None] | Config
+Format = Config | str | None
+Configs = Mapping[str, Format] | Iterable[Format] | Config | str
 
 
 def evaluate(
@@ -41,19 +46,22 @@ def evaluate(
     column: str | None = None,
     max_length: int = 512,
     max_tokens: int | None = None,
+    prompt_length: int = 1,
     progress: bool = True,
 ) -> Report:
     """Measure how far each cache config moves the model's predictions from those with an unquantized cache.
 
     Args:
         texts: strings, chats (lists of messages) or data set rows, or the path of a `.txt` or `.jsonl` file.
-        configs: a list of configs, or a dict that names them. None stands for another unquantized cache.
+        configs: a list of configs, or a dict that names them. None stands for another unquantized cache, and a name
+            such as "rotated-q8_0" for a simulation of another project's format.
         column: the column of a row that holds its text. By default "text", else "messages".
         max_length: a longer text is read as several windows of this many tokens.
         max_tokens: stop after this many tokens. By default all of `texts` is read.
+        prompt_length: this many tokens of each window are read at once, as a prompt is, and are not predicted.
         progress: show a progress bar.
     """
-    check_positive(max_length=max_length, max_tokens=max_tokens)
+    check_positive(max_length=max_length, max_tokens=max_tokens, prompt_length=prompt_length)
     with measuring(model):
         trials = [_Trial(name, config, model) for name, config in ({BASELINE: None} | _named(configs)).items()]
         length = window_length(model, max_length)
@@ -62,10 +70,10 @@ def evaluate(
         with tqdm(desc="Evaluating", total=max_tokens, unit=" tokens", disable=not progress) as bar:
             for batch in batches:
                 done = bar.n + batch.numel()
-                _read_windows(Feed(model, batch), trials, bar)
+                _read_windows(Feed(model, batch), trials, prompt_length, bar)
                 bar.update(done - bar.n)  # Tokens that took no step of their own.
     if not trials[0].scores.tokens:
-        raise ValueError("There is nothing to predict: no text has more than one token.")
+        raise ValueError(f"There is nothing to predict: no text is longer than the prompt of {prompt_length} tokens.")
     baseline, *results = (trial.result() for trial in trials)
     return Report(trials[0].scores.tokens, baseline, tuple(results))
 
@@ -73,19 +81,24 @@ def evaluate(
 class _Trial:
     """One config's running totals."""
 
-    def __init__(self, name: str, config: Config | None, model: PreTrainedModel) -> None:
+    def __init__(self, name: str, config: Format, model: PreTrainedModel) -> None:
         self._name, self._model = name, model
-        self._config = None if config is None else resolve(model, config)[0]
-        self._counts = StateCounts(self._config)
+        self._format = resolve(model, config)[0] if isinstance(config, Config) else PEERS.get(config or "")
+        self._counts = StateCounts(self._format)
         self.scores = Scores()
+        has_overlay = isinstance(self._format, Config) and self._format._has_overlay
+        self.step_tokens = _STEP_TOKENS_WITH_OVERLAY if has_overlay else _STEP_TOKENS
 
     def new_cache(self, feed: Feed) -> Cache:
-        if self._config is None:
+        if self._format is None:
             return feed.complete(_CountingDynamicCache(self._counts, config=self._model.config))
+        if not isinstance(self._format, Config):
+            own = _CountingSimulatedCache(self._counts, self._format, config=self._model.config)
+            return feed.complete(own, SimulatedCache(self._format))
         # As in `generate`, static scales describe self-attention only.
-        cross_attention = CompressedTensorsCache(Config.dynamic(self._config.dtype))
+        cross_attention = CompressedTensorsCache(Config._dynamic_format(self._format._format))
         cross_attention._is_cross_attention = True
-        return feed.complete(_CountingQuantizedCache(self._counts, self._config), cross_attention)
+        return feed.complete(_CountingQuantizedCache(self._counts, self._format), cross_attention)
 
     def result(self) -> Result:
         return Result(name=self._name, **self.scores.summary(), **self._counts.summary())
@@ -99,30 +112,40 @@ class _CountingQuantizedCache(CountingCache, CompressedTensorsCache):
     pass
 
 
-def _read_windows(feed: Feed, trials: list[_Trial], bar: tqdm) -> None:
+class _CountingSimulatedCache(CountingCache, SimulatedCache):
+    pass
+
+
+def _read_windows(feed: Feed, trials: list[_Trial], prompt_length: int, bar: tqdm) -> None:
     caches = [trial.new_cache(feed) for trial in trials]
     inputs = feed.tokens.shape[1] - 1  # The last token predicts nothing.
-    # A cache's first step reads exact keys, as a prompt does. Keep that step to a single token.
-    starts = [0, *range(1, inputs, _STEP_TOKENS)] if inputs else []
+    starts = [0, *range(prompt_length, inputs, _STEP_TOKENS)] if inputs >= prompt_length else []
     for start, stop in zip(starts, [*starts[1:], inputs], strict=False):
         reference: Tensor | None = None
         for trial, cache in zip(trials, caches, strict=True):
-            log_probabilities = feed.logits(cache, slice(start, stop)).float().log_softmax(-1)
+            if start == 0:
+                logits = feed.logits(cache, slice(0, stop), last_only=True)[:, -1:]
+            else:
+                steps = (slice(at, min(at + trial.step_tokens, stop)) for at in range(start, stop, trial.step_tokens))
+                logits = torch.cat([feed.logits(cache, step) for step in steps], 1)
+            log_probabilities = logits.float().log_softmax(-1)
             reference = log_probabilities if reference is None else reference
-            trial.scores.add(log_probabilities, reference, feed.tokens[:, start + 1 : stop + 1])
+            trial.scores.add(log_probabilities, reference, feed.tokens[:, stop + 1 - logits.shape[1] : stop + 1])
         bar.update(len(feed.tokens) * (stop - start))
     for trial in trials:
         trial.scores.end_windows()
 
 
-def _named(configs: Configs) -> dict[str, Config | None]:
+def _named(configs: Configs) -> dict[str, Format]:
     if not isinstance(configs, Iterable) or isinstance(configs, str):
         configs = [configs]
     pairs = list(configs.items() if isinstance(configs, Mapping) else ((None, config) for config in configs))
-    named: dict[str, Config | None] = {}
+    named: dict[str, Format] = {}
     for given_name, config in pairs:
-        if config is not None and not isinstance(config, Config):
-            raise ValueError(f"`configs` must hold {Config.__name__} objects or None, got {type(config).__name__}.")
+        if not (config in PEERS if isinstance(config, str) else isinstance(config, Config | None)):
+            raise ValueError(
+                f"`configs` must hold {Config.__name__} objects, None or one of {', '.join(PEERS)}; got {config!r}."
+            )
         name = stem = default_name(config) if given_name is None else str(given_name)
         if given_name == BASELINE:
             raise ValueError(
@@ -136,10 +159,10 @@ def _named(configs: Configs) -> dict[str, Config | None]:
     return named
 
 
-def default_name(config: Config | None) -> str:
-    if config is None:
-        return "unquantized"
+def default_name(config: Format) -> str:
+    if not isinstance(config, Config):
+        return config or "unquantized"
     if config.key_scales is None:
-        return f"{config.dtype} dynamic"
+        return f"{config._format} dynamic"
     per_head = any(len(row) > 1 for row in config.key_scales)
     return f"{config.dtype} per {'head' if per_head else 'tensor'}{' with zero points' * bool(config.key_zero_points)}"

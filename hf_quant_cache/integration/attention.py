@@ -11,6 +11,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..cache.history import shared_history
 from ..cache.layer import MAX_FUSED_STEP
+from ..cache.prompts import report_attention
 from ..ops.dispatch import attention_problem
 from ..ops.reference import float_attention
 from .patch import Patch
@@ -55,12 +56,10 @@ def _fused(
 ) -> Tensor | None:
     """The kernel's answer, or None for a call that it does not implement."""
     history = shared_history(key, value)
-    if (
-        history is None
-        or dropout
-        or query.shape[-2] > MAX_FUSED_STEP
-        or _is_implicitly_causal(module, query, mask, is_causal)
-    ):
+    if history is None:
+        report_attention(key, value, mask)
+        return None
+    if dropout or query.shape[-2] > MAX_FUSED_STEP or _is_implicitly_causal(module, query, mask, is_causal):
         return None
     for name, argument in others.items():
         if argument is not None and argument is not False and name not in _WITHOUT_EFFECT:
@@ -102,8 +101,8 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
 
 def _guard(sdpa: Attention) -> Attention:
     def guarded_sdpa(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Softcap and sinks are not SDPA's to compute, so here they count as unknown arguments.
-        if hasattr(key, "quantized_source") and len(args) + ("attention_mask" in kwargs) == 1:
+        if len(args) + ("attention_mask" in kwargs) == 1:
+            # Softcap and sinks are not SDPA's to compute, so here they count as unknown arguments.
             others = dict(kwargs)
             mask = args[0] if args else others.pop("attention_mask")
             output = _fused(module, query, key, value, mask, None, None, **others)

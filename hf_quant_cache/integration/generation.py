@@ -72,7 +72,7 @@ def _build_cache(model: PreTrainedModel, generation_config: GenerationConfig) ->
         return cache
     # Static scales describe self-attention only, and the encoder's states neither slide nor grow.
     options.pop("max_cache_len", None)
-    cross = CompressedTensorsCache(Config.dynamic(config.dtype), **options)
+    cross = CompressedTensorsCache(Config._dynamic_format(config._format), **options)
     cross._is_cross_attention = True
     return _QuantizedEncoderDecoderCache(cache, cross)
 

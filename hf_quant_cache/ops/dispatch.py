@@ -169,6 +169,8 @@ def _check_span(store: Store, span: Span) -> None:
     if table is None:
         if store.page_tokens % CAPACITY_STEP or min(reach, columns) > store.page_tokens:
             raise ValueError(f"Without a block table, a page must be a multiple of {CAPACITY_STEP} and hold the span.")
+    elif store.overlay is not None:
+        raise ValueError("An overlay belongs to one sequence, so it cannot be used with a block table.")
     elif table.ndim != 2 or table.dtype != torch.int32 or not table.is_contiguous() or table.device != store.device:
         raise ValueError("The block table must be contiguous int32 [batch, pages] on the store's device.")
     if isinstance(end, Tensor):

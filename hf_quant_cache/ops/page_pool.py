@@ -15,7 +15,7 @@ Scales = float | Sequence[float] | Tensor
 
 
 class PagePool:
-    """One layer's keys and values as 8-bit codes in pages. You decide which sequence owns which page.
+    """One layer's keys and values as 8-bit or 4-bit codes in pages. You decide which sequence owns which page.
 
     No method waits for the device, so all can be captured in a CUDA graph. Use a pool from one stream at a time.
 
@@ -23,7 +23,7 @@ class PagePool:
         pages: how many there are. Token `t` of page `p` has the slot `p * page_tokens + t`.
         page_tokens: a multiple of 16.
         kv_heads, head_dim: of the keys and of the values.
-        codes: `"int8"`, `"fp8"` (e4m3) or `"fp8_e5m2"`.
+        codes: `"int8"`, `"int4"`, `"fp8"` (e4m3) or `"fp8_e5m2"`.
         dtype: of the states that go in and come out: float32, bfloat16 or float16.
         key_scales, value_scales: static scales, one per KV head or one in all. Without them, each token and head
             gets a scale of its own, stored in its page.

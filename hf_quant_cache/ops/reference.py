@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import formats
-from .store import TILE, Plane, Span, Store, batch_size
+from .overlay import sides
+from .store import CENTRE_ROW, FIRST_TOKENS, RECENT_TOKENS, TILE, Plane, Span, Store, batch_size
 
 
 class Slots(NamedTuple):
@@ -33,8 +34,8 @@ class Tokens(NamedTuple):
         codes = (self.codes.float() * factor).to(code_type.dtype)
         if self.scale_words is None:
             return Tokens(codes, None)
-        scale, zero = formats.unpack_token_scales(self.scale_words)
-        return Tokens(codes, formats.pack_token_scales(scale / factor, zero))
+        scale, zero = formats.unpack_token_scales(self.scale_words, code_type)
+        return Tokens(codes, formats.pack_token_scales(scale / factor, zero, code_type))
 
 
 def locate(store: Store, span: Span, positions: Tensor | None = None) -> Slots:
@@ -57,7 +58,9 @@ def locate(store: Store, span: Span, positions: Tensor | None = None) -> Slots:
 def read_tokens(store: Store, slots: Slots) -> tuple[Tokens, Tokens]:
     def read(plane: Plane, rows: Tensor) -> Tokens:
         index = (slots.page, slice(None), slots.slot // TILE, slots.slot % TILE)
-        codes = rows[index][..., : plane.width].transpose(1, 2).contiguous().view(plane.code_type.dtype)
+        codes = (
+            _unpacked(rows[index], plane)[..., : plane.width].transpose(1, 2).contiguous().view(plane.code_type.dtype)
+        )
         return Tokens(codes, plane.scales[index].transpose(1, 2).contiguous() if plane.is_dynamic else None)
 
     key_rows, value_rows = _token_rows(store)
@@ -71,14 +74,20 @@ def write_tokens(store: Store, slots: Slots, keys: Tokens, values: Tokens) -> No
         if tokens.codes.dtype != plane.code_type.dtype:
             tokens = tokens._as_e4m3(plane.code_type)
         codes = tokens.codes.view(torch.uint8).transpose(1, 2)[slots.live]  # [live, heads, width]
-        rows[index] = torch.nn.functional.pad(codes, (0, plane.padded_width - plane.width))
+        codes = torch.nn.functional.pad(codes, (0, plane.padded_width - plane.width))
+        rows[index] = codes if plane.code_type.bits == 8 else pack_nibbles(codes)
         if tokens.scale_words is not None:
             plane.scales[index] = tokens.scale_words.transpose(1, 2)[slots.live]
 
 
 def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
     positions = _ends(store, span) + torch.arange(-keys.shape[2], 0, device=store.device)
-    write_tokens(store, locate(store, span, positions), _quantize(store.keys, keys), _quantize(store.values, values))
+    slots = locate(store, span, positions)
+    rows = (None, None) if store.overlay is None else sides(store)
+    new = [_quantize(*side) for side in zip(store[:2], (keys, values), rows, strict=True)]
+    write_tokens(store, slots, new[0][0], new[1][0])
+    if store.overlay is not None and keys.shape[2]:
+        _write_exact(store, positions.expand_as(slots.live), slots.live, [unrounded for _, unrounded in new])
 
 
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -86,13 +95,13 @@ def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
     live = (slots >= 0) & (slots < store.pages * store.page_tokens)
     keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
     where = Slots(slots // store.page_tokens, slots % store.page_tokens, live)
-    write_tokens(store, where, _quantize(store.keys, keys), _quantize(store.values, values))
+    write_tokens(store, where, _quantize(store.keys, keys)[0], _quantize(store.values, values)[0])
 
 
 def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:
     if keys is not None and values is not None:
         append(store, span, keys, values)
-    return _history(store, locate(store, span), store.dtype)
+    return _history(store, span, store.dtype)
 
 
 def attend(
@@ -107,7 +116,7 @@ def attend(
     v_scale: Tensor | None = None,
 ) -> Tensor:
     slots = locate(store, span)
-    keys, values = _history(store, slots, torch.float32)
+    keys, values = _history(store, span, torch.float32)
     live = slots.live[:, None, None, :]
     if mask is not None:
         live = live & mask if mask.dtype == torch.bool else mask.where(live, -torch.inf)
@@ -136,12 +145,26 @@ def float_attention(
     return output.view(batch, heads, steps, -1).transpose(1, 2).contiguous()
 
 
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """int4 codes, one to a byte, as uint8 `[..., width / 2]`."""
+    codes = codes.view(torch.uint8)
+    return codes[..., 0::2] & 15 | codes[..., 1::2] << 4
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return (torch.stack([packed << 4, packed], -1).view(torch.int8) >> 4).flatten(-2)
+
+
+def _unpacked(rows: Tensor, plane: Plane) -> Tensor:
+    return rows if plane.code_type.bits == 8 else unpack_nibbles(rows)
+
+
 def _ends(store: Store, span: Span) -> Tensor:
     return torch.as_tensor(span.end, device=store.device).view(-1, 1)
 
 
 def _token_rows(store: Store) -> tuple[Tensor, Tensor]:
-    """Views of both planes as `[pages, heads, tiles, TILE, padded_width]`."""
+    """Views of both planes as `[pages, heads, tiles, TILE, row_bytes]`."""
     return store.keys.codes.unflatten(3, (TILE, -1)), store.values.codes.unflatten(3, (-1, TILE)).mT
 
 
@@ -155,25 +178,66 @@ def _over_stored_scale(scales: Tensor, plane: Plane) -> Tensor:
     return (scales.view(len(plane.scales), -1) / plane.scales[:, :1]).view(-1, 1)
 
 
-def _quantize(plane: Plane, states: Tensor) -> Tokens:
-    states = states.detach()
-    if not plane.is_dynamic:
-        return Tokens(formats.encode(states, *_head_scales(plane, states.dtype), plane.code_type), None)
-    scale, zero = formats.fit_token_scales(states.float(), plane.code_type)
-    codes = formats.encode(states.float(), scale, zero, plane.code_type)
-    return Tokens(codes, formats.pack_token_scales(scale, zero)[..., 0])
+def _quantize(plane: Plane, states: Tensor, overlay_rows: Tensor | None = None) -> tuple[Tokens, Tensor]:
+    """The tokens, and their codes before rounding."""
+    states, words, is_centred = states.detach(), None, None
+    if plane.is_dynamic:
+        states = formats.rotate(states.float(), plane.rotation)
+        if overlay_rows is not None:
+            centred = states - overlay_rows[:, :, CENTRE_ROW:]
+            is_centred = formats.is_narrower(centred, states) & states.isfinite().all(-1, keepdim=True)
+            states = centred.where(is_centred, states)
+        scale, zero = formats.fit_token_scales(states, plane.code_type)
+        words = formats.pack_token_scales(scale, zero, plane.code_type, is_centred)[..., 0]
+    else:
+        scale, zero = _head_scales(plane, states.dtype)
+    return Tokens(formats.encode(states, scale, zero, plane.code_type), words), states / scale + zero
 
 
-def _history(store: Store, slots: Slots, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    def decode(plane: Plane, tokens: Tokens) -> Tensor:
+def _write_exact(store: Store, positions: Tensor, live: Tensor, unrounded: list[Tensor]) -> None:
+    """`positions` and `live` are the new tokens' `[batch, tokens]`."""
+    assert store.overlay is not None
+    first, recent_from = store.overlay.marks[..., None].unbind(2)
+    positions, live = (tensor[:, None].expand(-1, store.heads, -1) for tensor in (positions, live))
+    oldest = positions[..., -1:] + 1 - RECENT_TOKENS
+    recent_from.copy_(recent_from.minimum(positions[..., :1]).maximum(oldest).where(live[..., -1:], recent_from))
+    for row, is_exact in _exact_rows(positions, first, oldest):
+        sequence, head, token = (live & is_exact).nonzero(as_tuple=True)
+        for rows, codes in zip(sides(store), unrounded, strict=True):
+            rows[sequence, head, row[sequence, head, token]] = codes[sequence, head, token].nan_to_num(0.0).half()
+
+
+def _exact_rows(positions: Tensor, first: Tensor, recent_from: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The overlay row of each position, and whether it has it: as one of the first tokens, then as a recent one."""
+    return [
+        (positions - first, (positions >= first) & (positions < first + FIRST_TOKENS)),
+        (FIRST_TOKENS + positions % RECENT_TOKENS, positions >= recent_from),
+    ]
+
+
+def _history(store: Store, span: Span, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    slots = locate(store, span)
+
+    def decode(side: int, tokens: Tokens) -> Tensor:
+        plane = store.values if side else store.keys
         if tokens.scale_words is None:
-            states = formats.decode(tokens.codes, *_head_scales(plane, dtype))
-        else:
-            # The code nearest to the largest float may lie just above it.
-            largest = torch.finfo(dtype).max
-            states = formats.decode(tokens.codes, *formats.unpack_token_scales(tokens.scale_words[..., None]))
-            states = states.clamp(-largest, largest).to(dtype)
-        return states.where(slots.live[:, None, :, None], 0.0)
+            return formats.decode(tokens.codes, *_head_scales(plane, dtype))
+        words, codes = tokens.scale_words[..., None], tokens.codes.float()
+        if store.overlay is not None:
+            rows = sides(store)[side]
+            positions = span.origin + torch.arange(span.columns, device=store.device)
+            for row, is_exact in _exact_rows(positions, *store.overlay.marks[..., None].unbind(2)):
+                exact = rows.take_along_dim(row.where(is_exact, 0)[..., None], 2)
+                codes = exact.where(is_exact[..., None], codes)
+        states = formats.decode(codes, *formats.unpack_token_scales(words, plane.code_type))
+        if store.overlay is not None:
+            states = (states + rows[:, :, CENTRE_ROW:]).where(words < 0, states)
+        # The code nearest to the largest float may lie just above it.
+        largest = torch.finfo(dtype).max
+        return formats.unrotate(states, plane.rotation).clamp(-largest, largest).to(dtype)
 
-    keys, values = read_tokens(store, slots)
-    return decode(store.keys, keys), decode(store.values, values)
+    keys, values = (
+        decode(side, tokens).where(slots.live[:, None, :, None], 0.0)
+        for side, tokens in enumerate(read_tokens(store, slots))
+    )
+    return keys, values

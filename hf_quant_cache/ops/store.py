@@ -15,21 +15,25 @@ MAX_WIDTH = 512
 MAX_ATTENTION_WIDTH = 256
 TICKETS = 2048
 POSITION_LIMIT = 2**30  # Triton counts positions in int32.
+FIRST_TOKENS, RECENT_TOKENS = 4, 20  # Kept exact. More would pass 0.6 bits per value at 4,096 tokens.
+CENTRE_ROW = FIRST_TOKENS + RECENT_TOKENS
 
 
 class Plane(NamedTuple):
     """The keys, or the values, of one layer.
 
     A key tile is `[TILE, padded_width]` and a value tile is `[padded_width, TILE]`: in both of attention's
-    products, the axis that is summed over is contiguous.
+    products, the axis that is summed over is contiguous. A byte of int4 codes holds an even channel in its low bits
+    and the next channel in its high ones.
     """
 
-    codes: Tensor  # uint8 [pages, heads, tiles, TILE * padded_width]
+    codes: Tensor  # uint8 [pages, heads, tiles, TILE * row_bytes]
     # Static: float32 [heads, 2], each head's scale and zero point.
     # Dynamic: int32 [pages, heads, tiles, TILE], as `pack_token_scales` makes them.
     scales: Tensor
     code_type: CodeType
     width: int
+    rotation: int  # See `formats.rotate`.
 
     @property
     def is_dynamic(self) -> bool:
@@ -37,11 +41,29 @@ class Plane(NamedTuple):
 
     @property
     def padded_width(self) -> int:
-        return round_up(self.width, TILE)
+        return padded_width(self.code_type, self.width)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.code_type.bytes_for(self.padded_width)
 
     def map_pages(self, function: Callable[[Tensor], Tensor]) -> "Plane":
         scales = function(self.scales) if self.is_dynamic else self.scales
-        return Plane(function(self.codes), scales, self.code_type, self.width)
+        return Plane(function(self.codes), scales, self.code_type, self.width, self.rotation)
+
+
+class Overlay(NamedTuple):
+    """What each sequence of dynamic integer codes keeps beside them: its centre, and the tokens that matter most.
+
+    An exact token is its codes before they were rounded, so it shares their scale. It has rounded codes too, which
+    take over when it leaves the overlay.
+    """
+
+    # float16 [pages, heads, CENTRE_ROW + 1, padded key width + padded value width], always finite. Position `p` has
+    # row `p - first` as one of the first tokens, and row `FIRST_TOKENS + p % RECENT_TOKENS` as a recent one.
+    rows: Tensor
+    # int32 [pages, heads, 2]: `first`, the position after the padding, and the position from which all are recent.
+    marks: Tensor
 
 
 class Store(NamedTuple):
@@ -52,6 +74,7 @@ class Store(NamedTuple):
     dtype: torch.dtype  # Of the states that go in and come out.
     tickets: Tensor  # int32, zero between calls: Triton's blocks count themselves here to find the last one.
     backend: str
+    overlay: Overlay | None = None  # Never with a block table, whose pages may be shared.
 
     @property
     def pages(self) -> int:
@@ -70,21 +93,27 @@ class Store(NamedTuple):
         return self.keys.codes.device
 
     def tensors(self) -> list[Tensor]:
-        return [self.keys.codes, self.keys.scales, self.values.codes, self.values.scales, self.tickets]
+        planes = [self.keys.codes, self.keys.scales, self.values.codes, self.values.scales]
+        return [*planes, self.tickets, *(self.overlay or ())]
 
     def paged_tensors(self) -> list[Tensor]:
         """The tensors that are `[pages, heads, tiles, ...]`."""
-        return [tensor for tensor in self.tensors() if tensor.ndim == 4]
+        return [tensor for tensor in self.tensors()[:4] if tensor.ndim == 4]
 
     def map_pages(self, function: Callable[[Tensor], Tensor]) -> "Store":
         return self._replace(keys=self.keys.map_pages(function), values=self.values.map_pages(function))
+
+    def select_pages(self, pages: Tensor) -> "Store":
+        overlay = self.overlay and Overlay(*(tensor.index_select(0, pages) for tensor in self.overlay))
+        return self.map_pages(lambda tensor: tensor.index_select(0, pages))._replace(overlay=overlay)
 
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> "Store":
         keys, values = (
             plane._replace(codes=function(plane.codes), scales=function(plane.scales))
             for plane in (self.keys, self.values)
         )
-        return self._replace(keys=keys, values=values, tickets=function(self.tickets))
+        overlay = self.overlay and Overlay(*map(function, self.overlay))
+        return self._replace(keys=keys, values=values, tickets=function(self.tickets), overlay=overlay)
 
 
 class Span(NamedTuple):
@@ -105,6 +134,10 @@ class Span(NamedTuple):
 
 def round_up(number: int, step: int) -> int:
     return -(-number // step) * step
+
+
+def padded_width(code_type: CodeType, width: int) -> int:
+    return round_up(width, TILE * 8 // code_type.bits)
 
 
 def batch_size(store: Store, span: Span) -> int:
@@ -135,15 +168,16 @@ def allocate_plane(scheme: Scheme, like: Tensor, pages: int, page_tokens: int) -
     if not 0 < width <= MAX_WIDTH:
         raise ValueError(f"Heads must be 1 to {MAX_WIDTH} wide, got {width}.")
     tiles = (pages, heads, page_tokens // TILE)
-    codes = like.new_empty((*tiles, TILE * round_up(width, TILE)), dtype=torch.uint8)
+    row_bytes = scheme.code_type.bytes_for(padded_width(scheme.code_type, width))
+    codes = like.new_empty((*tiles, TILE * row_bytes), dtype=torch.uint8)
     becomes_fnuz = scheme.code_type == E4M3 and formats.uses_fnuz(like.device)
     code_type = E4M3_FNUZ if becomes_fnuz else scheme.code_type
     if scheme.scales is None:
-        return Plane(codes, like.new_empty((*tiles, TILE), dtype=torch.int32), code_type, width)
+        return Plane(codes, like.new_empty((*tiles, TILE), dtype=torch.int32), code_type, width, scheme.rotation(width))
     pairs = _head_scales(scheme, heads, like.dtype)
     if becomes_fnuz:
         pairs = pairs * pairs.new_tensor([2.0, 0.5])
-    return Plane(codes, pairs.to(like.device), code_type, width)
+    return Plane(codes, pairs.to(like.device), code_type, width, 1)
 
 
 def _head_scales(scheme: Scheme, heads: int, dtype: torch.dtype) -> Tensor:

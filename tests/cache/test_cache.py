@@ -9,6 +9,7 @@ from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CROP_TAKES_ABSOLUTE_LENGTH
 
+OVERLAY_BYTES = 2 * 2 * 3 * (25 * 64 * 2 + 4)
 SLIDING = Config("int8", layers=[["sliding_attention", 300, 1]])
 
 
@@ -38,7 +39,7 @@ def test_memory_is_at_most_six_tenths_of_16_bits_from_4096_tokens(prompt):
     for length in range(prompt + 16, 12_000, 16):
         cache.update(*step, 0)
         stats, plain_bytes = cache.stats(), 2 * 2 * 3 * length * 64 * 2
-        assert stats.used_bytes == plain_bytes * 68 // 128 <= stats.allocated_bytes
+        assert stats.used_bytes == plain_bytes * 68 // 128 + OVERLAY_BYTES <= stats.allocated_bytes
         assert length < 4096 or stats.allocated_bytes <= 0.6 * plain_bytes
         address = cache.layers[0].resident_store().keys.codes.data_ptr()
         addresses += [address] * (addresses[-1:] != [address])
@@ -50,7 +51,7 @@ def test_a_sliding_layer_stays_bounded(max_cache_len):
     cache = filled(5000, SLIDING, max_cache_len=max_cache_len)
     for tokens in [16] * 60 + [3000, 1]:
         cache.update(*states(tokens), 0)
-        assert cache.stats().allocated_bytes <= 2 * 2 * 3 * 68 * 512
+        assert cache.stats().allocated_bytes <= 2 * 2 * 3 * 68 * 512 + OVERLAY_BYTES
     assert cache.layers[0].keys.shape[2] == 299
 
 
@@ -149,7 +150,7 @@ def test_linear_states_follow_their_sequences():
     assert torch.equal(cache.layers[1].keys, keys[[1, 0, 1]])
 
 
-@pytest.mark.parametrize("code", ["int8", "fp8", "fp8_e5m2"])
+@pytest.mark.parametrize("code", ["int8", "fp8", "fp8_e5m2", "int4"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])
 def test_one_sequence_cannot_spoil_another_nor_its_own_future(native, code, bad):
     def attend_after(poison):
@@ -169,9 +170,10 @@ def test_a_warm_up_of_zeros_and_one_large_token_spoil_nothing():
     cache, (keys, values) = CompressedTensorsCache(Config.dynamic()), states(20)
     keys[:, :, 5] *= 10
     cache.update(keys * 0, values * 0, 0)
-    cache.update(keys, values, 0)
+    for _ in range(2):
+        cache.update(keys, values, 0)
     assert not cache.layers[0].keys[:, :, :20].any()
-    assert ((cache.layers[0].keys[:, :, 20:] - keys).abs() <= keys.abs().amax(-1, keepdim=True) / 250).all()
+    assert ((cache.layers[0].keys[:, :, 20:40] - keys).norm(dim=-1) <= keys.norm(dim=-1) / 100).all()
 
 
 class TestLazyView:
@@ -205,7 +207,7 @@ class TestLazyView:
         for tokens in (1, 1000):
             cache.update(*states(tokens), 0)
         cache.reorder_cache(torch.tensor([1, 0]))
-        assert torch.equal(keys, expected)
+        torch.testing.assert_close(keys + 0, expected, rtol=0, atol=0.03)  # Its exact tokens are rounded by now.
 
     @pytest.mark.parametrize(
         ("config", "options", "crop"), [(None, {}, -2), (SLIDING, {}, 0), (None, {"max_cache_len": 999}, 0)]

@@ -5,15 +5,18 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import AttentionInterface
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.cache import cache_file
+from hf_quant_cache.formats import unrotate
 
 SAMPLES = Path(__file__).parent / "saved"
 LAYERS = [["full_attention", None, 1], ["sliding_attention", 4, 1], ["linear_attention", None, 1]]
 CONFIGS = {
     "dynamic-int8": Config("int8", layers=LAYERS),
+    "dynamic-int8-int4": Config("int8", layers=LAYERS, value_dtype="int4"),
     "static-fp8": Config("fp8", [[0.01, 0.02], [0.03], []], [[0.04], [0.05, 0.06], []], layers=LAYERS),
 }
 KEYS = torch.linspace(-2, 3, 2 * 2 * 6 * 8).view(2, 2, 6, 8).bfloat16()
@@ -23,15 +26,18 @@ VALUES = -KEYS[..., :4]
 def sample(name, **options):
     cache = CompressedTensorsCache(CONFIGS[name], **options)
     for layer in range(2):
-        cache.update(KEYS, VALUES, layer)
+        returned = cache.update(KEYS, VALUES, layer)
+        if "int4" in name:  # Attention lets the layer fit its centre.
+            AttentionInterface()["sdpa"](None, KEYS, *returned, None)
     cache.update_conv_state(KEYS[:, 0].mT, 2, conv_kernel_size=4)
     cache.update_recurrent_state(VALUES.float(), 2)
     return cache
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_files_of_format_version_1_still_open(name):
-    cache = CompressedTensorsCache.load(SAMPLES / f"v1-{name}.safetensors")
+@pytest.mark.parametrize(("version", "name"), [(1, "dynamic-int8"), (1, "static-fp8"), (2, "dynamic-int8-int4")])
+def test_files_of_every_format_version_open_and_go_on(version, name, tmp_path):
+    CompressedTensorsCache.load(SAMPLES / f"v{version}-{name}.safetensors").save(tmp_path / "again")
+    cache = CompressedTensorsCache.load(tmp_path / "again")
     assert (cache.config, cache.get_seq_length(0), cache.get_seq_length(1)) == (CONFIGS[name], 6, 6)
     tolerance = {"rtol": 0.07, "atol": 0.0} if "fp8" in name else {"rtol": 0.0, "atol": 0.02}
     for layer, held in zip(cache.layers, (6, 3), strict=False):
@@ -40,6 +46,8 @@ def test_files_of_format_version_1_still_open(name):
     assert torch.equal(cache.layers[2].conv_states[0], KEYS[:, 0, -4:].mT)
     assert torch.equal(cache.layers[2].recurrent_states[0], VALUES.float())
     assert cache.has_previous_state(2)
+    keys, _ = cache.update(KEYS, VALUES, 0)
+    torch.testing.assert_close(keys + 0, KEYS.repeat(1, 1, 2, 1), **tolerance)
 
 
 def test_the_file_holds_the_logical_layout_and_the_options(tmp_path):
@@ -48,7 +56,8 @@ def test_the_file_holds_the_logical_layout_and_the_options(tmp_path):
     tensors = {name.removeprefix("layers.0.values."): tensor for name, tensor in load_file(tmp_path / "cache").items()}
     assert (tensors["codes"].dtype, tensors["codes"].shape) == (torch.int8, VALUES.shape)
     values = (tensors["codes"].float() - tensors["zero_points"][..., None]) * tensors["scales"][..., None]
-    assert torch.equal(values.bfloat16(), cache.layers[0].values)
+    torch.testing.assert_close(unrotate(values, 4), VALUES.float(), rtol=0, atol=0.03)
+    assert (tensors["exact"][:, :, 4:10] - tensors["codes"]).abs().max() <= 0.5
     loaded = CompressedTensorsCache.load(str(tmp_path / "cache"))
     keys, _ = loaded.update(KEYS[:, :, :1], VALUES[:, :, :1], 0)
     assert (type(keys), keys.shape[2]) == (torch.Tensor, 50)
@@ -104,7 +113,7 @@ def edited(change):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: torch.save({"keys": KEYS}, path), "not a safetensors file"),
         (lambda path: save_file({"weight": KEYS}, path), "not one that"),
-        (edited(lambda tensors, metadata, contents: metadata.update(version="2")), "version 2.*Upgrade"),
+        (edited(lambda tensors, metadata, contents: metadata.update(version="3")), "version 3.*Upgrade"),
         (edited(lambda tensors, metadata, contents: tensors.pop("layers.1.keys.scales")), "layers.1.keys.scales"),
         (edited(lambda tensors, metadata, contents: tensors.update({"layers.0.keys.codes": KEYS})), "4-D int8"),
         (edited(lambda tensors, metadata, contents: contents["layers"][0].update(length=9)), "6 tokens.*length 9"),

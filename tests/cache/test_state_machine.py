@@ -20,6 +20,7 @@ from transformers import AttentionInterface, DynamicCache
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache.ops import overlay
 
 from ..ops.cases import CODES, assert_rows_close, exact_attention, round_trip
 
@@ -33,30 +34,54 @@ class BothCaches(RuleBasedStateMachine):
         super().__init__()
         self.backend, self.options = backend, options
 
-    @initialize(code=st.sampled_from(CODES), static=st.booleans(), window=st.sampled_from([2, 20, 112, 130]))
+    @initialize(
+        code=st.sampled_from(["int8", *CODES, "int8/int4"]),
+        static=st.booleans(),
+        window=st.sampled_from([2, 20, 112, 130]),
+    )
     def start(self, code, static, window):
         torch.manual_seed(0)
         code, static = (code, static) if self.backend.name == "cpu" else ("int8", False)  # Few kernels to compile.
-        scales = [[0.02, 0.05]] * 2 if static else None
+        code, _, value_code = code.partition("/")
+        scales = [[0.02, 0.05]] * 2 if static and not value_code else None
         self.windows = [None, window]
         layers = [["full_attention", None, 1], ["sliding_attention", window, 1]]
-        self.ours = CompressedTensorsCache(Config(code, scales, scales, layers=layers), **self.options)
+        self.ours = CompressedTensorsCache(
+            Config(code, scales, scales, layers=layers, value_dtype=value_code or None), **self.options
+        )
         self.plain = DynamicCache()
         self.batch, self.length, self.recorded_from = 2, 0, None
+        self.first, self.recent_from = 0, 0  # How many first tokens are exact, and where the recent ones start.
 
-    @rule(tokens=st.sampled_from([1, 1, 3, 16, 17, 111, 300]))
-    def append(self, tokens):
+    def expected(self, index):
+        """The plain cache holds each token rounded, and beside that as it reads while it is exact."""
+        positions = torch.arange(self.plain.get_seq_length(index))[:, None]
+        is_exact = ((positions < self.first) | (positions >= self.recent_from)) & self.ours.config._has_overlay
+        sides = (side.chunk(2, -1) for side in (self.plain.layers[index].keys, self.plain.layers[index].values))
+        return [exact.where(is_exact, rounded) for rounded, exact in sides]
+
+    def rounded_and_exact(self, states, index):
+        store = self.ours.layers[index].resident_store()
+        centres = [rows[:, :, -1:].cpu() for rows in overlay.sides(store)] if store.overlay else [None] * 2
+        for side, scheme, centre in zip(states, self.ours.config._schemes(index), centres, strict=True):
+            kinds = None, torch.ones(side.shape[2], dtype=torch.bool)
+            yield torch.cat([round_trip(side, scheme, torch.float32, centre, is_exact) for is_exact in kinds], -1)
+
+    @rule(tokens=st.sampled_from([1, 1, 3, 16, 17, 111, 300]), attends=st.booleans())
+    def append(self, tokens, attends):
         if self.length + tokens > LIMIT:
             return
+        self.first = self.first if self.length else 4 * attends
+        self.recent_from = max(min(self.recent_from, self.length), self.length + tokens - 20)
         for index, window in enumerate(self.windows):
-            states = torch.randn(self.batch, 2, tokens, 24), torch.randn(self.batch, 2, tokens, 8)
-            schemes = self.ours.config._schemes(index)
-            rounded = (round_trip(side, scheme, torch.float32) for side, scheme in zip(states, schemes, strict=True))
+            states = torch.randn(self.batch, 2, tokens, 24) + 1, torch.randn(self.batch, 2, tokens, 8) - 1
             columns, origin = self.ours.get_mask_sizes(tokens, index)
             returned = self.ours.update(*(side.to(self.backend.device) for side in states), index)
-            expected = self.plain.update(*rounded, index)
+            if attends and self.length == 0:
+                AttentionInterface()["sdpa"](None, returned[0][:, :, :1], *returned, None)
+            self.plain.update(*self.rounded_and_exact(states, index), index)
             first = max(self.length - window + 1, 0) if window else 0
-            expected = states if self.length == 0 else [side[:, :, first:] for side in expected]
+            expected = states if self.length == 0 else [side[:, :, first:] for side in self.expected(index)]
             if self.length and tokens <= 16:
                 self.check_attention(returned, expected)
             for ours, theirs in zip(returned, expected, strict=True):
@@ -137,11 +162,11 @@ class BothCaches(RuleBasedStateMachine):
         for index, window in enumerate(self.windows):
             assert self.ours.get_seq_length(index) == self.length
             if self.length:
-                ours, plain = self.ours.layers[index], self.plain.layers[index]
+                ours, (keys, values) = self.ours.layers[index], self.expected(index)
                 held = ours.keys.shape[2]
                 assert held >= min(self.length, window - 1) if window else held == self.length
-                assert torch.equal(ours.keys.cpu(), plain.keys[:, :, self.length - held :])
-                assert torch.equal(ours.values.cpu(), plain.values[:, :, self.length - held :])
+                assert torch.equal(ours.keys.cpu(), keys[:, :, self.length - held :])
+                assert torch.equal(ours.values.cpu(), values[:, :, self.length - held :])
 
 
 @pytest.mark.parametrize("options", [{}, {"offloading": True}, {"max_cache_len": LIMIT}], ids=str)

@@ -175,7 +175,7 @@ def rotated(location):
     ("config", "name"),
     [
         (scheme(num_bits=4, strategy="tensor_group", dynamic="local"), "NVFP4"),
-        (scheme(num_bits=4, type="int"), "int4"),
+        (scheme(num_bits=2, type="int"), "int2"),
         (scheme(strategy="channel"), "channel"),
         (rotated("k_cache"), "rotated keys.*R3"),
         (quark("fp6_e2m3"), "fp6_e2m3"),

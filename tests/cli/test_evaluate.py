@@ -23,16 +23,16 @@ def files(tmp_path, monkeypatch):
     STATIC.save_pretrained("quantized", saved_model(tmp_path / "model"))
 
 
-def expected(configs, **options):
+def expected(configs, model="model", **options):
     return evaluate(
-        AutoModelForCausalLM.from_pretrained("model"), tiny_tokenizer(), TEXTS, configs, progress=False, **options
+        AutoModelForCausalLM.from_pretrained(model), tiny_tokenizer(), TEXTS, configs, progress=False, **options
     )
 
 
 @pytest.mark.parametrize(("model", "own"), [("model", {}), ("quantized", {"checkpoint": STATIC})])
 def test_the_default_configs(capsys, model, own):
     configs = own | {f"{dtype} dynamic": Config.dynamic(dtype) for dtype in ("int8", "fp8")}
-    assert output_of(capsys, "evaluate", model, *OPTIONS) == f"{expected(configs)}\n"
+    assert output_of(capsys, "evaluate", model, *OPTIONS) == f"{expected(configs, model)}\n"
 
 
 def test_truncated_weights(capsys, tmp_path):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from hf_quant_cache import CompressedTensorsCache, calibrate, evaluate
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
+from hf_quant_cache.evaluation.peers import PEERS
 from hf_quant_cache.evaluation.scores import standard_error
 
 from ..calibration.subjects import FAMILIES, some_texts, tiny_model, tiny_tokenizer
@@ -60,7 +61,7 @@ def test_the_fused_kernel_runs_and_logits_come_a_step_at_a_time():
     model.lm_head.register_forward_hook(lambda _, __, logits: positions.append(logits.shape[1]))
     evaluated(model, [INT8], some_texts(50))
     stats = caches[-1].stats()
-    assert (stats.backend, stats.fused_calls, stats.dequantized_calls) == ("cpu", 3 * 2, 0)
+    assert (stats.backend, stats.fused_calls, stats.dequantized_calls) == ("cpu", 12 * 2, 0)
     assert max(positions) == 16
 
 
@@ -110,9 +111,41 @@ def test_bytes_per_token_are_those_that_a_cache_uses():
     for config, result in zip(configs, report.results, strict=True):
         cache = CompressedTensorsCache(config)
         model(ids_of(TEXTS[0]), **{CACHE_ARGUMENT: cache})
-        assert result.bytes_per_token * 40 == cache.stats().used_bytes
+        model(ids_of(TEXTS[0])[:, :-1], **{CACHE_ARGUMENT: (shorter := CompressedTensorsCache(config))})
+        assert result.bytes_per_token == cache.stats().used_bytes - shorter.stats().used_bytes
+        # Exact tokens count too, spread over the longest window.
+        assert result.bits_per_value == pytest.approx(
+            16 * shorter.stats().used_bytes / 39 / report.baseline.bytes_per_token
+        )
     assert report.baseline.bytes_per_token == 2 * report[1].bytes_per_token
-    assert [result.bits_per_value for result in (report.baseline, *report.results)] == [16, 10, 8]
+    assert (report.baseline.bits_per_value, report[1].bits_per_value) == (16, 8)
+
+
+def test_a_prompt_is_read_exactly_and_not_predicted():
+    model, wrong = tiny_model(), Config("int8", [[1e-6]] * 2, [[1e-6]] * 2)
+    report = evaluate(model, TOKENIZER, some_texts(30), [wrong, "rotated-q4_0"], prompt_length=29, progress=False)
+    assert (report.tokens, report[0].kl, report[1].kl) == (1, 0, 0)
+    assert evaluate(model, TOKENIZER, some_texts(30), wrong, prompt_length=20, progress=False).tokens == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "bits"),
+    [
+        ("per-token-int8", 0.0059, 8.5),
+        ("min-max-int8", 0.0052, 8.5),
+        ("min-max-int4", 0.089, 4.5),
+        ("rotated-q8_0", 0.0054, 8.5),
+        ("rotated-q4_0", 0.086, 4.5),
+    ],
+)
+def test_a_simulated_format_has_the_error_of_its_grid(name, error, bits):
+    """A step is the expected range of 64 or 32 normal samples over the levels, and rounding leaves step / √12."""
+    states = torch.randn(1000, 64, generator=torch.Generator().manual_seed(0))
+    assert (PEERS[name].round_trip(states) - states).std() == pytest.approx(error, rel=0.04)
+    assert PEERS[name].bytes_per_head(64) == 8 * bits
+    assert not PEERS[name].round_trip(states * 0).any()
+    report = evaluated(tiny_model(), [None, name])
+    assert report[0].kl == 0 < report[name].kl
 
 
 def test_the_standard_error_allows_for_correlated_neighbours():
@@ -145,7 +178,9 @@ def test_the_plot_shows_the_figures_and_names_stay_text():
     figure = report.plot()
     assert figure._repr_png_().startswith(b"\x89PNG")
     divergence, keys, *_ = figure.axes
-    assert [line.get_xydata().tolist() for line in divergence.lines] == [[[8, report[0].kl]], [[10, report[1].kl]]]
+    assert [line.get_xydata().tolist() for line in divergence.lines] == [
+        [[result.bits_per_value, result.kl]] for result in report.results
+    ]
     assert keys.images[0].get_array().T.tolist() == [[0, 0], list(report[0].clipped_keys[1])]
     assert divergence.get_legend().get_texts()[0].get_text() == "_$\\broken{$ \\x1b[31m<b>"
     assert "\x1b" not in str(report)

@@ -55,6 +55,20 @@ def test_one_graph_serves_every_length(native, family, attention, route):
     assert logit_error(logits, model(ids).logits[:, 12:]) < TOLERANCE
 
 
+@pytest.mark.parametrize("value_dtype", ["int4", "int8"])
+def test_a_compiled_int4_step_gives_what_an_eager_one_does(native, value_dtype):
+    model, ids = tiny_model("Gemma 3", device=native.device), prompts(length=60, device=native.device)["input_ids"]
+    logits = []
+    for step in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        cache = CompressedTensorsCache(Config.dynamic("int4", model.config, value_dtype=value_dtype), 60)
+        model(ids[:, :12], **{CACHE_ARGUMENT: cache})
+        logits += [
+            torch.cat([step(token.clone(), **{CACHE_ARGUMENT: cache}).logits for token in ids[:, 12:].split(1, 1)], 1)
+        ]
+        assert_ran(cache, native)
+    assert logit_error(*logits) < TOLERANCE / 10
+
+
 @pytest.mark.slow
 def test_inductor_appends_in_place_and_drops_the_float_history(native):
     from torch._inductor.utils import run_and_get_code

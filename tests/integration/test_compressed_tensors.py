@@ -48,10 +48,8 @@ def assert_same_as_the_plain_model(path, inputs, backend, dtype="auto"):
     plain = model.generate(**inputs, **options)
     assert torch.equal(ours.sequences, plain.sequences)
     assert torch.equal(torch.stack(ours.logits), torch.stack(plain.logits))
-    assert (
-        ours.past_key_values._quantized_key_cache[-1].dtype
-        == {"int8": torch.int8, "fp8": torch.float8_e4m3fn}[config.dtype]
-    )
+    code_dtype = torch.float8_e4m3fn if config.dtype == "fp8" else torch.int8
+    assert ours.past_key_values._quantized_key_cache[-1].dtype == code_dtype
     assert_ran(ours.past_key_values, backend, "dequantized")
     assert torch.equal(model(**inputs).logits, model(**inputs, past_key_values=CompressedTensorsCache(config)).logits)
 
@@ -64,7 +62,7 @@ def test_eager_equals_the_plain_model_exactly(native, checkpoint, dtype):
 @pytest.mark.parametrize(
     "name",
     [
-        *("int8_head", "int8_head_asym", "fp8_head", "fp8_tensor", "fp8_head_sharded", "gemma3_fp8_head"),
+        *("int8_head", "int8_head_asym", "fp8_head", "fp8_tensor", "fp8_head_sharded", "gemma3_fp8_head", "int4_head"),
         *("attn_fp8_head", "w4a16_kv_fp8", "w_fp8dyn_kv_fp8"),
     ],
 )

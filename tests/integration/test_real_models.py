@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
@@ -24,6 +27,14 @@ def test_every_step_is_close_to_the_unquantized_model(native, name):
     ours = step_logits(output).log_softmax(-1)
     exact = uncached_logits(model, inputs, output.sequences, 16).log_softmax(-1)
     assert (exact.exp() * (exact - ours)).sum(-1).max() < 0.01  # KL divergence.
+
+
+@pytest.mark.slow
+def test_int8_recalls_every_planted_fact_that_the_unquantized_model_does():
+    recall = runpy.run_path(Path(__file__).parents[2] / "scripts/recall.py")
+    found = recall["found_facts"](1200, 1, ["unquantized", "int8"])
+    assert len(found["unquantized"]) >= 4
+    assert found["int8"] >= found["unquantized"]
 
 
 def test_pipeline(monkeypatch):

@@ -10,7 +10,9 @@ from hf_quant_cache import CompressedTensorsCache
 from ..families import FAMILIES, prompts, tiny_model
 from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate
 
-PADDED = {"batch": 2, "padding": 3}
+SINGLE = {"length": 40}  # Well past the tokens that stay exact.
+PADDED = SINGLE | {"batch": 2, "padding": 3}
+TOLERANCES = {"int8": TOLERANCE, "int8/int4": 0.22, "int4": 0.33}
 # The column: the attention, the prompts, and the options of `generate`.
 MODES = {
     "Default": (None, PADDED, {}),
@@ -18,10 +20,10 @@ MODES = {
     "Eager": ("eager", PADDED, {}),
     "Sampling": ("hf_quant_cache", PADDED, {"do_sample": True, "num_return_sequences": 2}),
     "Beams": ("hf_quant_cache", PADDED, {"num_beams": 3, "num_return_sequences": 2}),
-    "Prompt lookup": ("hf_quant_cache", {}, {"prompt_lookup_num_tokens": 4}),
-    "Assistant": ("hf_quant_cache", {}, {}),
-    "Fixed size": ("hf_quant_cache", PADDED, {"cache_config": OURS | {"max_cache_len": 40}, "disable_compile": True}),
-    "Chunked prefill": ("hf_quant_cache", PADDED, {"prefill_chunk_size": 5}),
+    "Prompt lookup": ("hf_quant_cache", SINGLE, {"prompt_lookup_num_tokens": 4}),
+    "Assistant": ("hf_quant_cache", SINGLE, {}),
+    "Fixed size": ("hf_quant_cache", PADDED, {"disable_compile": True}),
+    "Chunked prefill": ("hf_quant_cache", PADDED, {"prefill_chunk_size": 12}),
     "Saved and resumed": ("hf_quant_cache", PADDED, {}),
 }
 
@@ -36,6 +38,11 @@ def test_the_table_covers_every_family_and_mode():
     assert set(table()) == {(family, mode) for family in FAMILIES for mode in MODES}
 
 
+def prompts_for(family, length, **options):
+    """Over more tokens, the tiny T5's attention is too flat for a wrong mask to show."""
+    return prompts(family, length=12 if family == "T5" else length, **options)
+
+
 def assistant_for(model, family):
     """Right now and then, so that drafts are both kept and taken back."""
     assistant = tiny_model(family if model.config.is_encoder_decoder else "Llama", device=model.device)
@@ -44,26 +51,37 @@ def assistant_for(model, family):
     return assistant
 
 
-@pytest.mark.parametrize(("family", "mode"), [cell for cell, route in table().items() if route != "n/a"])
-def test_cell(native, family, mode, tmp_path):
+CELLS = [
+    (family, mode, code)
+    for (family, mode), route in table().items()
+    for code in TOLERANCES
+    if route != "n/a" and (code != "int8/int4" or mode == "Default" or family in ("Llama", "Gemma 3"))
+]
+
+
+@pytest.mark.parametrize(("family", "mode", "code"), CELLS)
+def test_cell(native, family, mode, code, tmp_path):
     attention, prompt_options, options = MODES[mode]
+    settings = OURS | dict(zip(("dtype", "value_dtype"), code.split("/"), strict=False))
+    settings |= {"max_cache_len": 60} if mode == "Fixed size" else {}
     model = tiny_model(family, attention, native.device)
-    inputs = prompts(family, **prompt_options, device=native.device)
+    inputs = prompts_for(family, **prompt_options, device=native.device)
     if mode == "Assistant":
         options = {"assistant_model": assistant_for(model, family)}
         if family == "LLaVA":
             del inputs["pixel_values"]  # The assistant has no eyes.
     try:
-        output = generate(model, inputs, **options)
+        output = generate(model, inputs, settings, **options)
     except ValueError as error:
         if "not supported with stateful models" not in str(error):
             raise
         pytest.skip("this transformers refuses it with any cache")
     assert_ran(cache_of(output), native, table()[family, mode])
-    assert error_against_uncached(tiny_model(family, "eager", native.device), inputs, output) < TOLERANCE
+    assert getattr(cache_of(output), "cross_attention_cache", cache_of(output)).config._format == code
+    assert error_against_uncached(tiny_model(family, "eager", native.device), inputs, output) < TOLERANCES[code]
 
     if mode == "Saved and resumed":
-        start = generate(model, inputs, steps=5)
+        start = generate(model, inputs, settings, steps=5)
         cache_of(start).save(tmp_path / "cache")
         cache = CompressedTensorsCache.load(tmp_path / "cache", native.device)
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 5), value=1)
@@ -89,5 +107,5 @@ def test_the_tolerance_catches_a_kernel_that(family, fault, monkeypatch):
         return attend(store, span._replace(end=span.end - 1), query, mask, *others)
 
     monkeypatch.setattr(cpu, "attend", faulty)
-    model, inputs = tiny_model(family, "hf_quant_cache"), prompts(family, **PADDED)
+    model, inputs = tiny_model(family, "hf_quant_cache"), prompts_for(family, **PADDED)
     assert error_against_uncached(model, inputs, generate(model, inputs)) > 2 * TOLERANCE

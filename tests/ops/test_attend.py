@@ -53,7 +53,7 @@ def test_matches_float64_attention_on_odd_shapes(backend):
 @pytest.mark.parametrize("code", CODES)
 @pytest.mark.parametrize("scales", ["dynamic", "static"])
 def test_long_context_in_several_splits(backend, code, scales):
-    case = Case(code, scales, batch=1, tokens=1100 if backend.is_interpreted else 20_011)
+    case = Case(code, scales, padding=3, batch=1, tokens=1100 if backend.is_interpreted else 20_011)
     store, span, exact = case.filled(backend)
     mask = torch.arange(case.tokens).view(1, 1, 1, -1) > case.tokens * 0.6  # Whole splits see nothing.
     for chosen in (None, mask):
@@ -62,8 +62,14 @@ def test_long_context_in_several_splits(backend, code, scales):
 
 @pytest.mark.parametrize("width", [64, 80, 96, 128, 256])
 def test_head_sizes(backend, width):
-    case = Case(dtype=torch.bfloat16, batch=1, key_width=width, value_width=width)
+    case = Case(dtype=torch.bfloat16, batch=1, key_width=width, value_width=width, padding=0)
     check(backend, *case.filled(backend), make_query(case, group=4))
+
+
+@pytest.mark.parametrize(("code", "value_code"), [("int8", "int4"), ("int4", "int8"), ("int4", "int4")])
+def test_keys_and_values_of_different_widths(backend, code, value_code):
+    case = Case(code, value_code=value_code, batch=1, key_width=80, value_width=33, padding=5)
+    check(backend, *case.filled(backend), make_query(case))
 
 
 def test_a_row_that_sees_nothing_is_zero(backend):
@@ -82,10 +88,10 @@ def test_eager_style_mask_of_the_lowest_float(backend):
     check(backend, *case.filled(backend), make_query(case), mask)
 
 
-@pytest.mark.parametrize("code", ["int8", "fp8"])
+@pytest.mark.parametrize("code", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize(("key_size", "value_size"), [(1e-7, 1e-6), (1e6, 1e7)])
 def test_magnitudes_beyond_float16(backend, code, key_size, value_size):
-    case = Case(code)
+    case = Case(code, padding=0)
     keys, values = case.states()
     check(backend, *case.filled(backend, (keys * key_size, values * value_size)), make_query(case) / key_size)
 
@@ -102,7 +108,7 @@ def test_a_dominant_token_of_zeros_does_not_hide_the_others(backend):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_non_finite_token_shows_in_its_own_sequence_only(backend, code, bad, side):
-    case = Case(code, tokens=40)
+    case = Case(code, tokens=40, padding=0)
     query = make_query(case).to(backend.device)
     clean = ops.attend(*case.filled(backend)[:2], query)
     states = case.states()

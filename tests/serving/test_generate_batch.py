@@ -35,7 +35,16 @@ def test_an_old_transformers_is_told_which_version_it_needs(monkeypatch):
 @needs_batching
 class TestAnswers:
     @pytest.mark.parametrize(
-        "config", [DYNAMIC, STATIC, Config.dynamic("fp8"), Config.dynamic("fp8_e5m2")], ids=lambda config: config.dtype
+        "config",
+        [
+            DYNAMIC,
+            STATIC,
+            Config.dynamic("fp8"),
+            Config.dynamic("fp8_e5m2"),
+            Config.dynamic("int4"),
+            Config.dynamic("int8", value_dtype="int4"),
+        ],
+        ids=lambda config: config._format,
     )
     def test_match_one_pass_and_come_from_the_fused_kernel(self, native, config, monkeypatch):
         model, inputs, calls = tiny_model(device=native.device), random_prompts(*LENGTHS), []
@@ -47,8 +56,8 @@ class TestAnswers:
         assert [(result.prompt_ids, len(result.generated_tokens)) for result in results.values()] == [
             (prompt, 20) for prompt in inputs
         ]
-        # On a GPU, attention's own rounding tips a few of fp8's coarse codes.
-        assert_right(model, config, results, 0.02 if config.dtype == "int8" or native.name == "cpu" else 0.3)
+        # On a GPU, attention's own rounding tips a few of the coarser codes.
+        assert_right(model, config, results, 0.02 if config._format == "int8" or native.name == "cpu" else 0.3)
 
     def test_have_the_form_of_the_models_own_which_stays_unquantized(self):
         model, inputs = tiny_model(), random_prompts(*LENGTHS)

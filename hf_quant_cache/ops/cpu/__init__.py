@@ -51,12 +51,13 @@ def _capsule(tensor: Tensor | None) -> object:
 def _place(store: Store, span: Span) -> tuple:
     keys, values = store.keys, store.values
     return (
-        (to_dlpack(keys.codes), to_dlpack(keys.scales), keys.code_type.kernel_id, keys.width),
-        (to_dlpack(values.codes), to_dlpack(values.scales), values.code_type.kernel_id, values.width),
+        (to_dlpack(keys.codes), to_dlpack(keys.scales), keys.code_type.kernel_id, keys.width, keys.rotation),
+        (to_dlpack(values.codes), to_dlpack(values.scales), values.code_type.kernel_id, values.width, values.rotation),
         to_dlpack(span.end) if isinstance(span.end, Tensor) else span.end,
         span.reach,
         span.origin,
         span.columns,
         _capsule(span.table),
         torch.get_num_threads(),
+        store.overlay and (to_dlpack(store.overlay.rows), to_dlpack(store.overlay.marks)),
     )

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "products.h"
+#include "rotation.h"
 
 enum { CHUNK = 256, CHUNK_TILES = CHUNK / TILE, MIN_SPLIT_CHUNKS = 2, TASKS_PER_THREAD = 6 };
 static const float LOG2_E = 1.4426950409f;
@@ -22,17 +23,21 @@ typedef struct {
 
 typedef struct {
     Weights weights[MAX_ROWS];
-    float sums[MAX_ROWS]; /* Of each row, for the keys' zero points. */
+    float rows[MAX_ROWS][MAX_WIDTH]; /* The same as floats, for exact tokens. */
+    float sums[MAX_ROWS];            /* Of each row, for the keys' zero points. */
+    float centre_scores[MAX_ROWS];
 } Queries;
 
 typedef struct {
     int64_t first; /* Position of token 0. */
     int tiles;
-    Range live;    /* Tokens of this chunk. */
+    Range live; /* Tokens of this chunk. */
     const uint8_t *keys[CHUNK_TILES], *values[CHUNK_TILES];
     float key_scales[CHUNK], key_zeros[CHUNK], value_scales[CHUNK], value_zeros[CHUNK];
     float dead[CHUNK];                        /* 0, or minus infinity for a token that is not live. */
     uint8_t edge_values[2][TILE * MAX_WIDTH]; /* The first and last tile, without bytes that may read as NaN. */
+    Overlay overlay;
+    int exact_count, exact_tokens[CENTRE_ROW], exact_rows[CENTRE_ROW];
 } Chunk;
 
 static const uint8_t EMPTY_TILE[TILE * MAX_WIDTH];
@@ -41,11 +46,39 @@ INLINE const uint8_t *tile_or_empty(const Plane *plane, int64_t index) {
     return index < 0 ? EMPTY_TILE : codes_of(plane, index);
 }
 
+static void list_exact_tokens(Chunk *chunk) {
+    const Overlay *overlay = &chunk->overlay;
+    const Range ranges[] = {{overlay->first, min64(overlay->first + FIRST_TOKENS, overlay->recent_from)},
+                            {overlay->recent_from, INT64_MAX}};
+    chunk->exact_count = 0;
+    for (int kind = 0; kind < 2; kind++) {
+        const int64_t stop = min64(ranges[kind].stop, chunk->first + chunk->live.stop);
+        int64_t position = max64(ranges[kind].start, chunk->first + chunk->live.start);
+        for (; position < stop && chunk->exact_count < CENTRE_ROW; position++) {
+            chunk->exact_tokens[chunk->exact_count] = (int)(position - chunk->first);
+            chunk->exact_rows[chunk->exact_count++] = exact_row(overlay, position);
+        }
+    }
+}
+
+INLINE float key_row_product(const float *query, const Overlay *overlay, int row, int width) {
+    Floats sum = splat(0);
+    for (int i = 0; i < width; i += LANES)
+        sum = multiply_add(LOAD(Floats, query + i), load_overlay(overlay, false, row, i), sum);
+    return lane_sum(sum);
+}
+
+INLINE void add_value_row(float *output, float weight, const Overlay *overlay, int row, int width) {
+    for (int i = 0; i < width; i += LANES)
+        STORE(output + i, multiply_add(load_overlay(overlay, true, row, i), splat(weight), LOAD(Floats, output + i)));
+}
+
 static void open_chunk(Chunk *chunk, const Place *place, int64_t sequence, int64_t head, int64_t first, Range live) {
     chunk->first = first;
     chunk->live = (Range){max64(live.start - first, 0), min64(live.stop - first, CHUNK)};
     chunk->tiles = (int)(chunk->live.stop + TILE - 1) / TILE;
     memset(chunk->dead, 0, sizeof chunk->dead);
+    list_exact_tokens(chunk);
     for (int t = 0; t < chunk->tiles; t++) {
         const int at = t * TILE;
         const int64_t index = find_tile(place, sequence, head, first / TILE + t);
@@ -81,8 +114,10 @@ INLINE Floats soft_cap(Floats scores, float cap) {
 /* Turns one row's key products into the weights of its value product, and moves its softmax along.
  * Returns what the values' zero points take from every channel. */
 static float weigh_row(float *row, Weights *weights, Partial *partial, const Chunk *chunk, const Place *place,
-                       const Attention *attention, float query_unit, float query_sum, const char *mask) {
+                       const Attention *attention, const Queries *queries, int r, const char *mask) {
     const int count = chunk->tiles * TILE;
+    const float query_unit = queries->weights[r].unit, query_sum = queries->sums[r];
+    const Ints centre_score = (Ints)splat(queries->centre_scores[r]);
     const float softcap = attention->softcap;
     float masked[CHUNK];
     const float *bias = chunk->dead;
@@ -99,11 +134,16 @@ static float weigh_row(float *row, Weights *weights, Partial *partial, const Chu
         bias = masked;
     }
 
+    for (int e = 0; e < chunk->exact_count; e++)
+        row[chunk->exact_tokens[e]] =
+            key_row_product(queries->rows[r], &chunk->overlay, chunk->exact_rows[e], place->keys.padded_width) /
+            query_unit;
     Floats most = splat(partial->max);
     for (int i = 0; i < count; i += LANES) {
         Floats shift = LOAD(Floats, bias + i), zero_term = LOAD(Floats, chunk->key_zeros + i) * -query_sum;
         Floats score = multiply_add(LOAD(Floats, row + i), splat(query_unit), zero_term);
-        score *= LOAD(Floats, chunk->key_scales + i);
+        const Floats scale = LOAD(Floats, chunk->key_scales + i);
+        score = multiply_add(score, absolute(scale), (Floats)(centre_score & (Ints)scale >> 31));
         if (softcap != 0) score = soft_cap(score, softcap);
         score = choose(shift == -INFINITY, shift, multiply_add(score, splat(LOG2_E), shift));
         STORE(row + i, score);
@@ -116,20 +156,37 @@ static float weigh_row(float *row, Weights *weights, Partial *partial, const Chu
         partial->sum *= decay, partial->max = max;
     }
 
-    Floats sum = splat(0), largest = splat(0), zero_term = splat(0);
+    /* Exact tokens leave the product. They tend to weigh most, so the others then round more finely too. */
+    float exact_zero_term = 0, exact_sum = 0, centre_weight = 0;
+    for (int e = 0; e < chunk->exact_count; e++) {
+        const int token = chunk->exact_tokens[e];
+        const float probability = exp2_nonpositive(splat(row[token] - base))[0], scale = chunk->value_scales[token];
+        row[token] = -INFINITY;
+        if (probability == 0) continue; /* A masked token's scale may be NaN. */
+        const float weight = probability * fabsf(scale);
+        add_value_row(partial->output, weight, &chunk->overlay, chunk->exact_rows[e], place->values.padded_width);
+        exact_sum += probability, exact_zero_term += weight * chunk->value_zeros[token];
+        centre_weight += signbit(scale) ? probability : 0;
+    }
+
+    Floats sum = splat(0), centred_sum = splat(0), largest = splat(0), zero_term = splat(0);
     for (int i = 0; i < count; i += LANES) {
-        Floats probability = exp2_nonpositive(LOAD(Floats, row + i) - base);
-        /* A masked token's scale may be NaN. */
-        Floats weight = (Floats)((Ints)(probability * LOAD(Floats, chunk->value_scales + i)) & (probability != 0.0f));
+        const Floats probability = exp2_nonpositive(LOAD(Floats, row + i) - base);
+        const Floats scale = LOAD(Floats, chunk->value_scales + i);
+        const Floats weight = (Floats)((Ints)(probability * absolute(scale)) & (probability != 0.0f));
         STORE(row + i, weight);
         sum += probability, largest = greater(weight, largest);
+        centred_sum += (Floats)((Ints)probability & (Ints)scale >> 31);
     }
-    partial->sum += lane_sum(sum);
+    partial->sum += lane_sum(sum) + exact_sum;
+    if (chunk->overlay.rows[0])
+        add_value_row(partial->output, centre_weight + lane_sum(centred_sum), &chunk->overlay, CENTRE_ROW,
+                      place->values.padded_width);
     set_weights(weights, row, count, lane_max(largest), place->values.type);
     /* A NaN weight does not survive as an integer, but it does here. */
     for (int i = 0; i < count; i += LANES)
         zero_term = multiply_add(LOAD(Floats, row + i), LOAD(Floats, chunk->value_zeros + i), zero_term);
-    return lane_sum(zero_term);
+    return lane_sum(zero_term) + exact_zero_term;
 }
 
 /* Query row `r` of a KV head is step `r % steps` of the `r / steps`-th query head in its group. */
@@ -154,35 +211,40 @@ INLINE float rescaling(const float *given, const Plane *plane, int64_t head, int
     return given ? given[query_head] / plane->head_scales[2 * head] : 1.0f;
 }
 
-static void load_queries(Queries *blocks, const Job *job, int64_t sequence, int64_t head) {
+static void load_queries(Queries *blocks, const Job *job, int64_t sequence, int64_t head, const Overlay *overlay) {
     const Plane *keys = &job->place->keys;
     const Array *query = &job->attention->query;
     for (int64_t r = 0; r < job->rows; r++) {
-        float row[MAX_WIDTH];
+        Queries *block = &blocks[r / MAX_ROWS];
+        float *row = block->rows[r % MAX_ROWS];
         Floats largest = splat(0), sum = splat(0);
         const int64_t query_head = head * job->group + r / job->steps;
         const float scale = job->attention->scale * rescaling(job->attention->qk_scales, keys, head, query_head);
         load_padded_row(row, query_row_of(job, query, sequence, head, r), query->element, keys);
+        rotate(row, keys, 1);
         for (int i = 0; i < keys->padded_width; i += LANES) {
             STORE(row + i, LOAD(Floats, row + i) * scale);
             largest = greater(absolute(LOAD(Floats, row + i)), largest);
         }
-        set_weights(&blocks[r / MAX_ROWS].weights[r % MAX_ROWS], row, keys->padded_width, lane_max(largest), keys->type);
+        block->centre_scores[r % MAX_ROWS] =
+            overlay->rows[0] ? key_row_product(row, overlay, CENTRE_ROW, keys->padded_width) : 0;
+        set_weights(&block->weights[r % MAX_ROWS], row, keys->padded_width, lane_max(largest), keys->type);
+        if (keys->type == CODE_INT4) order_by_nibble(&block->weights[r % MAX_ROWS], keys->padded_width);
         for (int i = 0; i < keys->padded_width; i += LANES) sum += LOAD(Floats, row + i);
-        blocks[r / MAX_ROWS].sums[r % MAX_ROWS] = lane_sum(sum);
+        block->sums[r % MAX_ROWS] = lane_sum(sum);
     }
 }
 
 static void score_chunk(float scores[MAX_ROWS][CHUNK], const Chunk *chunk, const Place *place, const Queries *queries,
                         int rows) {
-    const int width = place->keys.padded_width, value_pieces = place->values.padded_width / TILE;
+    const int width = place->keys.row_bytes, value_pieces = place->values.row_bytes / TILE;
     for (int t = 0; t < chunk->tiles; t++) {
         const uint8_t *pieces[MAX_WIDTH / TILE], *upcoming[MAX_WIDTH / TILE];
         for (int p = 0; p < width / TILE; p++) {
             pieces[p] = chunk->keys[t] + p * TILE;
             upcoming[p] = chunk->values[t] + (p < value_pieces ? p : 0) * TILE * TILE;
         }
-        const Lines tokens = {pieces, width / TILE, TILE, width};
+        const Lines tokens = {pieces, width / TILE, TILE, width, false};
         multiply(rows, bit_layout(place->keys.type), scores[0] + t * TILE, CHUNK, queries->weights, tokens, upcoming);
     }
 }
@@ -201,9 +263,9 @@ static void attend_split(const Job *job, int64_t task, Queries *queries) {
     const int64_t length = max64((chunks + job->splits - 1) / job->splits, MIN_SPLIT_CHUNKS) * CHUNK;
     const int64_t start = base + task % job->splits * length, stop = min64(start + length, live.stop);
     if (start >= stop || live.start >= live.stop) return;
-    load_queries(queries, job, sequence, head);
-
     Chunk chunk;
+    chunk.overlay = overlay_of(place, sequence, head);
+    load_queries(queries, job, sequence, head, &chunk.overlay);
     for (int64_t first = start; first < stop; first += CHUNK) {
         open_chunk(&chunk, place, sequence, head, first, live);
         const uint8_t *next_keys[CHUNK_TILES];
@@ -220,10 +282,10 @@ static void attend_split(const Job *job, int64_t task, Queries *queries) {
             Weights weights[MAX_ROWS];
             score_chunk(scores, &chunk, place, block, rows);
             for (int r = 0; r < rows; r++)
-                zero_terms[r] = weigh_row(scores[r], &weights[r], partial_of(job, task, row + r), &chunk, place,
-                                          job->attention, block->weights[r].unit, block->sums[r],
-                                          query_row_of(job, &job->attention->mask, sequence, head, row + r));
-            const Lines lines = {chunk.values, chunk.tiles, width, TILE};
+                zero_terms[r] =
+                    weigh_row(scores[r], &weights[r], partial_of(job, task, row + r), &chunk, place, job->attention,
+                              block, r, query_row_of(job, &job->attention->mask, sequence, head, row + r));
+            const Lines lines = {chunk.values, chunk.tiles, width, TILE, true};
             multiply(rows, bit_layout(place->values.type), channels[0], MAX_WIDTH, weights, lines, next_keys);
             for (int r = 0; r < rows; r++) {
                 float *output = partial_of(job, task, row + r)->output;
@@ -249,6 +311,7 @@ static void merge_row(const Job *job, int64_t sequence_and_head, int64_t row) {
         sum += share * partial->sum;
         for (int i = 0; i < place->values.padded_width; i++) merged[i] += share * partial->output[i];
     }
+    unrotate(merged, &place->values);
     const float scale = rescaling(job->attention->v_scales, &place->values, query_head / job->group, query_head);
     char *target = row_of(output, sequence_and_head / place->heads, row % job->steps, query_head);
     for (int i = 0; i < place->values.width; i += LANES)
@@ -264,7 +327,8 @@ static bool attend(const Place *place, const Attention *attention) {
     job.rows = job.group * job.steps;
     /* Enough splits to keep the threads even, and no more: nothing has prefetched a split's first chunk. */
     const int64_t heads = place->batch * place->heads;
-    job.splits = min64(longest / (MIN_SPLIT_CHUNKS * CHUNK), (TASKS_PER_THREAD * place->threads - 1) / max64(heads, 1)) + 1;
+    job.splits =
+        min64(longest / (MIN_SPLIT_CHUNKS * CHUNK), (TASKS_PER_THREAD * place->threads - 1) / max64(heads, 1)) + 1;
     job.partial_size = sizeof(Partial) + place->values.padded_width * sizeof(float);
     const int64_t tasks = heads * job.splits;
     if (tasks == 0 || job.rows == 0) return true;

@@ -39,7 +39,9 @@ static const Tensor *open_tensor(PyObject *capsule, const char *name) {
     return tensor;
 }
 
-static bool has_type(const Tensor *tensor, int code, int bits) { return tensor->type_code == code && tensor->bits == bits; }
+static bool has_type(const Tensor *tensor, int code, int bits) {
+    return tensor->type_code == code && tensor->bits == bits;
+}
 static void *data_of(const Tensor *tensor) { return tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL; }
 
 static bool check_shape(const Tensor *tensor, const char *name, int ndim, const int64_t *shape) {
@@ -50,7 +52,8 @@ static bool check_shape(const Tensor *tensor, const char *name, int ndim, const 
     return true;
 }
 
-static bool check_contiguous(const Tensor *tensor, const char *name, int code, int bits, int ndim, const int64_t *shape) {
+static bool check_contiguous(const Tensor *tensor, const char *name, int code, int bits, int ndim,
+                             const int64_t *shape) {
     REQUIRE(has_type(tensor, code, bits), "%s has the wrong dtype", name);
     if (!check_shape(tensor, name, ndim, shape)) return false;
     int64_t stride = 1;
@@ -83,14 +86,19 @@ static bool open_array(Array *array, PyObject *capsule, const char *name, const 
 static bool open_plane(Place *place, Plane *plane, PyObject *arguments) {
     PyObject *codes_capsule, *scales_capsule;
     int type;
-    if (!PyArg_ParseTuple(arguments, "OOii", &codes_capsule, &scales_capsule, &type, &plane->width)) return false;
-    REQUIRE(type >= CODE_INT8 && type <= CODE_E4M3_FNUZ, "unknown code type %d", type);
+    if (!PyArg_ParseTuple(arguments, "OOiii", &codes_capsule, &scales_capsule, &type, &plane->width, &plane->rotation))
+        return false;
+    REQUIRE(type >= CODE_INT8 && type <= CODE_INT4, "unknown code type %d", type);
     REQUIRE(plane->width > 0 && plane->width <= MAX_WIDTH, "a head must be 1 to %d wide", MAX_WIDTH);
     plane->type = (CodeType)type;
-    plane->padded_width = (plane->width + TILE - 1) / TILE * TILE;
+    const int per_byte = type == CODE_INT4 ? 2 : 1, rotation = plane->rotation;
+    plane->row_bytes = (plane->width + TILE * per_byte - 1) / (TILE * per_byte) * TILE;
+    plane->padded_width = plane->row_bytes * per_byte;
+    REQUIRE(rotation > 0 && MAX_ROTATION % rotation == 0 && plane->width % rotation == 0,
+            "a rotation must divide both %d and the width", MAX_ROTATION);
 
     const Tensor *codes = open_tensor(codes_capsule, "codes");
-    const int64_t shape[] = {place->pages, place->heads, place->tiles_per_page, TILE * plane->padded_width};
+    const int64_t shape[] = {place->pages, place->heads, place->tiles_per_page, TILE * plane->row_bytes};
     if (!codes || !check_contiguous(codes, "codes", TYPE_UINT, 8, 4, shape)) return false;
     place->pages = codes->shape[0], place->heads = codes->shape[1], place->tiles_per_page = codes->shape[2];
     REQUIRE(place->heads > 0 && place->tiles_per_page > 0, "codes must have at least one head and one tile");
@@ -107,14 +115,32 @@ static bool open_plane(Place *place, Plane *plane, PyObject *arguments) {
     return check_contiguous(scales, "scales", TYPE_INT, 32, 4, scales_shape);
 }
 
+static bool open_overlay(Place *place, PyObject *arguments) {
+    PyObject *rows_capsule, *marks_capsule;
+    REQUIRE(PyTuple_Check(arguments), "the overlay must be a tuple");
+    if (!PyArg_ParseTuple(arguments, "OO", &rows_capsule, &marks_capsule)) return false;
+    REQUIRE(!place->table && place->keys.token_scales && place->values.token_scales,
+            "an overlay needs dynamic scales and no table");
+    const int64_t shape[] = {place->pages, place->heads, CENTRE_ROW + 1,
+                             place->keys.padded_width + place->values.padded_width};
+    const Tensor *rows = open_tensor(rows_capsule, "overlay");
+    if (!rows || !check_contiguous(rows, "overlay", TYPE_FLOAT, 16, 4, shape)) return false;
+    const Tensor *marks = open_tensor(marks_capsule, "marks");
+    if (!marks || !check_contiguous(marks, "marks", TYPE_INT, 32, 3, (int64_t[]){place->pages, place->heads, 2}))
+        return false;
+    place->marks = data_of(marks), place->keys.overlay = data_of(rows);
+    place->values.overlay = place->keys.overlay + place->keys.padded_width;
+    return true;
+}
+
 static int open_place(PyObject *arguments, void *target) {
     Place *place = target;
-    PyObject *keys, *values, *end, *table;
+    PyObject *keys, *values, *end, *table, *overlay;
     long long reach, origin, columns;
     *place = (Place){.pages = ANY, .heads = ANY, .tiles_per_page = ANY};
     REQUIRE(PyTuple_Check(arguments), "the place must be a tuple");
-    if (!PyArg_ParseTuple(arguments, "O!O!OLLLOi", &PyTuple_Type, &keys, &PyTuple_Type, &values, &end, &reach, &origin,
-                          &columns, &table, &place->threads))
+    if (!PyArg_ParseTuple(arguments, "O!O!OLLLOiO", &PyTuple_Type, &keys, &PyTuple_Type, &values, &end, &reach, &origin,
+                          &columns, &table, &place->threads, &overlay))
         return 0;
     if (!open_plane(place, &place->keys, keys) || !open_plane(place, &place->values, values)) return 0;
     REQUIRE((reach | origin | columns) >> 40 == 0, "a span's reach, origin and columns must be 0 to 2**40");
@@ -127,6 +153,7 @@ static int open_place(PyObject *arguments, void *target) {
         REQUIRE(tensor->shape[1] > 0, "table must have at least one column");
         place->table = data_of(tensor), place->batch = tensor->shape[0], place->table_width = tensor->shape[1];
     }
+    if (overlay != Py_None && place->pages > 0 && !open_overlay(place, overlay)) return 0;
     if (PyLong_Check(end)) {
         place->end = PyLong_AsLongLong(end);
         return !PyErr_Occurred();
@@ -140,7 +167,8 @@ static int open_place(PyObject *arguments, void *target) {
 /* `capsules` are two Nones, or keys and values [batch, heads, tokens, width]. */
 static bool open_pair(Array pair[2], PyObject *capsules[2], const Place *place, int64_t tokens) {
     if (capsules[0] == Py_None && capsules[1] == Py_None) return true;
-    return open_array(&pair[0], capsules[0], "keys", (int64_t[]){place->batch, place->heads, tokens, place->keys.width}, false) &&
+    return open_array(&pair[0], capsules[0], "keys", (int64_t[]){place->batch, place->heads, tokens, place->keys.width},
+                      false) &&
            open_array(&pair[1], capsules[1], "values",
                       (int64_t[]){place->batch, place->heads, pair[0].shape[2], place->values.width}, false);
 }
@@ -151,7 +179,8 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     Array new_states[2] = {{0}}, history[2] = {{0}};
     if (!PyArg_ParseTuple(arguments, "O&OOOO", open_place, &place, &new_capsules[0], &new_capsules[1],
                           &history_capsules[0], &history_capsules[1]) ||
-        !open_pair(new_states, new_capsules, &place, ANY) || !open_pair(history, history_capsules, &place, place.columns))
+        !open_pair(new_states, new_capsules, &place, ANY) ||
+        !open_pair(history, history_capsules, &place, place.columns))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     kernels->transfer(&place, new_states, history);
@@ -167,7 +196,8 @@ static PyObject *scatter(PyObject *module, PyObject *arguments) {
     const Tensor *slots = open_tensor(slots_capsule, "slots");
     if (!slots || !check_contiguous(slots, "slots", TYPE_INT, 64, 1, (int64_t[]){ANY}) ||
         !open_array(&states[0], keys, "keys", (int64_t[]){1, slots->shape[0], place.heads, place.keys.width}, false) ||
-        !open_array(&states[1], values, "values", (int64_t[]){1, slots->shape[0], place.heads, place.values.width}, false))
+        !open_array(&states[1], values, "values", (int64_t[]){1, slots->shape[0], place.heads, place.values.width},
+                    false))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     kernels->scatter(&place, data_of(slots), states);
@@ -194,7 +224,8 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
         return NULL;
     int64_t heads = attention.query.shape[1], steps = attention.query.shape[2];
     REQUIRE(heads % place.heads == 0, "the query's heads must be a multiple of the stored heads");
-    if (!open_array(&attention.output, output, "output", (int64_t[]){place.batch, steps, heads, place.values.width}, false))
+    if (!open_array(&attention.output, output, "output", (int64_t[]){place.batch, steps, heads, place.values.width},
+                    false))
         return NULL;
     if (mask != Py_None) {
         if (!open_array(&attention.mask, mask, "mask", (int64_t[]){ANY, ANY, ANY, place.columns}, true)) return NULL;

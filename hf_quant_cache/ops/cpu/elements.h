@@ -60,6 +60,11 @@ INLINE void store_some(char *target, Element element, Floats x, int count) {
     }
 }
 
+INLINE bool is_integer(CodeType type) { return type == CODE_INT8 || type == CODE_INT4; }
+/* See `formats.py` for a scale word's three parts. */
+INLINE float zero_unit(CodeType type) { return type == CODE_INT4 ? 1.0f / 16 : 1.0f; }
+static const uint32_t CENTRED_BIT = 0x80000000;
+
 /* An fp8 code is the top of a float16. e4m3 has one exponent bit fewer, and comes out 256 times too small. */
 INLINE float half_to_code_factor(CodeType type) {
     return type == CODE_E4M3 ? 256.0f : type == CODE_E4M3_FNUZ ? 128.0f : 1.0f;
@@ -75,7 +80,7 @@ INLINE Shorts fp8_as_halves(const uint8_t *codes, CodeType type) {
 
 INLINE void load_sixteen_codes(Floats out[2], const uint8_t *codes, CodeType type) {
     for (int upper = 0; upper < 2; upper++)
-        out[upper] = type == CODE_INT8
+        out[upper] = is_integer(type)
                          ? CONVERT(load_signed(codes + LANES * upper), Floats)
                          : from_half(half_of(fp8_as_halves(codes, type), upper)) * half_to_code_factor(type);
 }
@@ -109,16 +114,16 @@ INLINE int64_t find_tile(const Place *place, int64_t sequence, int64_t head, int
 }
 
 INLINE uint8_t *codes_of(const Plane *plane, int64_t tile_index) {
-    return plane->codes + tile_index * TILE * plane->padded_width;
+    return plane->codes + tile_index * TILE * plane->row_bytes;
 }
 
-/* The scales and zero points of a tile's tokens. */
+/* The scales and zero points of a tile's tokens. A centred token's scale has its sign bit set. */
 INLINE void load_tile_scales(float *scales, float *zeros, const Plane *plane, int64_t head, int64_t tile_index) {
     for (int i = 0; i < TILE; i += LANES) {
         if (plane->token_scales) {
             Words words = LOAD(Words, plane->token_scales + tile_index * TILE + i);
             STORE(scales + i, (Floats)(words & 0xFFFFFF00));
-            STORE(zeros + i, CONVERT((Ints)(words << 24) >> 24, Floats));
+            STORE(zeros + i, CONVERT((Ints)(words << 24) >> 24, Floats) * zero_unit(plane->type));
         } else {
             STORE(scales + i, splat(plane->head_scales[2 * head]));
             STORE(zeros + i, splat(plane->head_scales[2 * head + 1]));

@@ -6,9 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TILE = 16, MAX_WIDTH = 512 };
+enum { TILE = 16, MAX_WIDTH = 512, MAX_ROTATION = 64 };
+enum { FIRST_TOKENS = 4, RECENT_TOKENS = 20, CENTRE_ROW = FIRST_TOKENS + RECENT_TOKENS };
 
-typedef enum { CODE_INT8, CODE_E4M3, CODE_E5M2, CODE_E4M3_FNUZ } CodeType;
+typedef enum { CODE_INT8, CODE_E4M3, CODE_E5M2, CODE_E4M3_FNUZ, CODE_INT4 } CodeType;
 typedef enum { ELEMENT_F32, ELEMENT_BF16, ELEMENT_F16, ELEMENT_BOOL } Element;
 
 /* A 4-D tensor whose last axis is contiguous. `data` is NULL for an absent one. */
@@ -25,25 +26,27 @@ typedef struct {
     uint32_t *token_scales;   /* NULL with static scales. */
     const float *head_scales; /* NULL with dynamic scales. */
     CodeType type;
-    int width, padded_width;
+    int width, padded_width, row_bytes, rotation;
+    uint16_t *overlay; /* This side's part of the overlay's first row, or NULL. */
 } Plane;
 
 typedef struct {
     Plane keys, values;
     int64_t pages, heads, tiles_per_page;
     int64_t batch, reach, origin, columns;
-    int64_t end;          /* Used where `ends` is NULL. */
-    const int64_t *ends;  /* [batch], or [1] with `ends_step` 0. */
+    int64_t end;         /* Used where `ends` is NULL. */
+    const int64_t *ends; /* [batch], or [1] with `ends_step` 0. */
     int64_t ends_step;
     const int32_t *table; /* [batch, table_width], or NULL. */
     int64_t table_width;
     int threads;
+    int32_t *marks; /* The overlay's, or NULL. */
 } Place;
 
 typedef struct {
-    Array query;  /* [batch, heads, steps, key width] */
-    Array mask;   /* [batch | 1, heads | 1, steps | 1, columns] */
-    Array output; /* [batch, steps, heads, value width] */
+    Array query;                               /* [batch, heads, steps, key width] */
+    Array mask;                                /* [batch | 1, heads | 1, steps | 1, columns] */
+    Array output;                              /* [batch, steps, heads, value width] */
     const float *sinks, *qk_scales, *v_scales; /* Each [heads], or NULL. The scales replace the planes' static ones. */
     float scale, softcap;
 } Attention;

@@ -23,8 +23,17 @@ typedef uint16_t EightHalves __attribute__((vector_size(16)));
 typedef int8_t SixteenBytes __attribute__((vector_size(16)));
 typedef uint8_t EightBytes __attribute__((vector_size(8)));
 
-#define LOAD(Type, address) __extension__({ Type loaded_; memcpy(&loaded_, (address), sizeof loaded_); loaded_; })
-#define STORE(address, vector) do { __typeof__(vector) stored_ = (vector); memcpy((address), &stored_, sizeof stored_); } while (0)
+#define LOAD(Type, address) \
+    __extension__({ \
+        Type loaded_; \
+        memcpy(&loaded_, (address), sizeof loaded_); \
+        loaded_; \
+    })
+#define STORE(address, vector) \
+    do { \
+        __typeof__(vector) stored_ = (vector); \
+        memcpy((address), &stored_, sizeof stored_); \
+    } while (0)
 #define CONVERT __builtin_convertvector
 
 INLINE Floats splat(float x) { return (Floats){x, x, x, x, x, x, x, x}; }

@@ -57,55 +57,36 @@ def locate_tiles(
 
 
 @triton.jit
-def code_pointers(
-    codes: tl.tensor,
-    base: tl.tensor,
-    tiles: tl.tensor,
-    slots: tl.tensor,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    IS_VALUE: tl.constexpr,
-) -> tl.tensor:
-    """`[tokens, SPAN]` pointers to a block's codes. SPAN is WIDTH, rounded up to a power of two."""
-    PADDED: tl.constexpr = (WIDTH + TILE - 1) // TILE * TILE
-    channels = tl.arange(0, SPAN)
-    if IS_VALUE:
-        offsets = (tiles * (TILE * PADDED) + slots)[:, None] + channels[None, :] * TILE
+def code_pointers(codes: tl.tensor, base: tl.tensor, tiles: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`[tokens, byte span]` pointers to a block's codes."""
+    columns = tl.arange(0, S.byte_span)
+    if S.is_value:
+        offsets = (tiles * (TILE * S.row_bytes) + slots)[:, None] + columns[None, :] * TILE
     else:
-        offsets = (tiles * (TILE * PADDED) + slots * PADDED)[:, None] + channels[None, :]
-    return codes + base * (TILE * PADDED) + offsets
+        offsets = (tiles * (TILE * S.row_bytes) + slots * S.row_bytes)[:, None] + columns[None, :]
+    return codes + base * (TILE * S.row_bytes) + offsets
 
 
 @triton.jit
-def load_codes(
-    codes: tl.tensor,
-    base: tl.tensor,
-    tiles: tl.tensor,
-    slots: tl.tensor,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    IS_VALUE: tl.constexpr,
-) -> tl.tensor:
-    PADDED: tl.constexpr = (WIDTH + TILE - 1) // TILE * TILE
-    pointers = code_pointers(codes, base, tiles, slots, WIDTH, SPAN, IS_VALUE)
-    if PADDED == SPAN:
+def load_codes(codes: tl.tensor, base: tl.tensor, tiles: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    pointers = code_pointers(codes, base, tiles, slots, S)
+    if S.row_bytes == S.byte_span:
         block = tl.load(pointers)
     else:
-        block = tl.load(pointers, mask=tl.arange(0, SPAN)[None, :] < PADDED, other=0)
+        block = tl.load(pointers, mask=tl.arange(0, S.byte_span)[None, :] < S.row_bytes, other=0)
     return block
 
 
 @triton.jit
-def load_value_tiles(
-    codes: tl.tensor, base: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
-) -> tl.tensor:
-    """Whole value tiles as `[SPAN, tokens]`, read in memory order: by token, a warp would ask for scraps of lines."""
-    SIZE: tl.constexpr = (WIDTH + TILE - 1) // TILE * TILE * TILE
+def load_value_tiles(codes: tl.tensor, base: tl.tensor, tiles: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Whole value tiles as `[tokens, byte span]`, read in memory order: by token, a warp would ask for scraps."""
+    SIZE: tl.constexpr = S.row_bytes * TILE
+    SPAN: tl.constexpr = S.byte_span
+    COUNT: tl.constexpr = tiles.shape[0]
     offsets = tl.arange(0, SPAN * TILE)[None, :]
     pointers = codes + base * SIZE + (tiles[:, None] * SIZE + offsets)
-    flat = tl.load(pointers) if SIZE == SPAN * TILE else tl.load(pointers, mask=offsets < SIZE, other=0)
-    COUNT: tl.constexpr = tiles.shape[0]
-    return tl.reshape(tl.permute(tl.reshape(flat, (COUNT, SPAN, TILE)), (1, 0, 2)), (SPAN, COUNT * TILE))
+    flat = tl.load(pointers) if S.row_bytes == SPAN else tl.load(pointers, mask=offsets < SIZE, other=0)
+    return tl.reshape(tl.permute(tl.reshape(flat, (COUNT, SPAN, TILE)), (0, 2, 1)), (COUNT * TILE, SPAN))
 
 
 @triton.jit

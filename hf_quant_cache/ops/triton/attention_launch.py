@@ -9,7 +9,17 @@ from torch import Tensor
 from ..store import TICKETS, Span, Store, empty_attention_output, with_contiguous_rows
 from .attention import attention_kernel
 from .conversion import PLAIN_BITS
-from .launch import Call, Device, Layout, describe, layout_of, place_arguments, place_variant, power_of_two
+from .launch import (
+    Call,
+    Device,
+    Layout,
+    describe,
+    launch_options,
+    layout_of,
+    place_arguments,
+    place_variant,
+    power_of_two,
+)
 
 
 class Tiling(NamedTuple):
@@ -32,14 +42,14 @@ class Plan(NamedTuple):
 @cache
 def plan_for(layout: Layout, device: Device, group: int, steps: int, mask_has_rows: bool) -> Plan:
     live_rows = min(power_of_two(group * steps), 16)
-    is_nvidia = layout.conversion != PLAIN_BITS.value
+    is_nvidia = layout.keys.conversion != PLAIN_BITS.value
     rows = max(live_rows, 8 if is_nvidia else 16)
     # As few warps as hold the sums without spills: one alone never waits at a barrier.
-    warps = rows // 8 if is_nvidia and max(layout.key_span, layout.value_span) <= 128 else 4
+    warps = rows // 8 if is_nvidia and max(layout.keys.span, layout.values.span) <= 128 else 4
     per_multiprocessor = max(4 // warps, 2) if is_nvidia else 4
     if layout.page_tiles:  # Each block first waits for its page numbers, so more must be under way.
         warps, per_multiprocessor = max(warps, 2), 6
-    merge_splits = max(4096 // (live_rows * layout.value_span), 1)
+    merge_splits = max(4096 // (live_rows * layout.values.span), 1)
     tiling = Tiling(group, rows, live_rows, mask_has_rows, min(32 * warps, 64), 2, min(merge_splits, 32), 3)
     return Plan(tiling, warps, per_multiprocessor * device.multiprocessors)
 
@@ -87,9 +97,10 @@ def attention_call(
 
     programs = batch * layout.heads * -(-tiling.group * steps // tiling.rows)
     useful_splits = -(-min(span.reach, span.columns) // (tiling.block * tiling.min_blocks))
+    useful_splits += store.overlay is not None and useful_splits > 1
     splits = max(min(wanted // programs, useful_splits), 1) if programs <= TICKETS else 1
     slots = programs * splits * tiling.live_rows if splits > 1 else 1
-    partials = query.new_empty(slots * (layout.value_span + 2), dtype=torch.float32)
+    partials = query.new_empty(slots * (layout.values.span + 2), dtype=torch.float32)
     inputs = (query, *query.stride()[:3], mask, *mask_strides, None if sinks is None else with_contiguous_rows(sinks))
     rest = (qk_scale, v_scale, output, partials, store.tickets, steps, scale, softcap or None, layout, tiling)
     arguments = (*place_arguments(store, span), *inputs, *rest)
@@ -97,5 +108,9 @@ def attention_call(
     absent = (not softcap, qk_scale is None, v_scale is None)
     variant = (layout, tiling, warps, *place_variant(store, span), *dtypes, steps, *absent)
     return Call(
-        attention_kernel, (programs, splits, 1), arguments, {"num_warps": warps, "enable_fp_fusion": True}, variant
+        attention_kernel,
+        (programs, splits, 1),
+        arguments,
+        launch_options(warps, fuses_multiply_add=True),
+        variant,
     )

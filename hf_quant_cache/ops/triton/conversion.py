@@ -9,6 +9,7 @@ import triton.language as tl
 from ... import formats
 
 INT8 = tl.constexpr(formats.INT8.kernel_id)
+INT4 = tl.constexpr(formats.INT4.kernel_id)
 E4M3 = tl.constexpr(formats.E4M3.kernel_id)
 E5M2 = tl.constexpr(formats.E5M2.kernel_id)
 E4M3_FNUZ = tl.constexpr(formats.E4M3_FNUZ.kernel_id)
@@ -25,6 +26,13 @@ ROUNDER = tl.constexpr(12582912.0)
 # int8: a byte under the exponent of 1024 is 1024 + byte, and flipping the sign bit makes the byte code + 128.
 _INT8_PTX = tl.constexpr("""{ .reg .b32 u, a, b, c; xor.b32 u, $2, 0x80808080; mov.b32 c, 0x64806480;
 prmt.b32 a, u, 0x64, 0x4140; prmt.b32 b, u, 0x64, 0x4342; sub.f16x2 $0, a, c; sub.f16x2 $1, b, c; }""")
+_LOW_NIBBLE_PTX = tl.constexpr("""{ .reg .b32 u, a, b, c; lop3.b32 u, $2, 0x0F0F0F0F, 0x08080808, 0x6A;
+mov.b32 c, 0x64086408; prmt.b32 a, u, 0x64, 0x4140; prmt.b32 b, u, 0x64, 0x4342;
+sub.f16x2 $0, a, c; sub.f16x2 $1, b, c; }""")
+# Under the exponent of 64, whose last place is a sixteenth, a high nibble needs no shift.
+_HIGH_NIBBLE_PTX = tl.constexpr("""{ .reg .b32 u, a, b, c; lop3.b32 u, $2, 0xF0F0F0F0, 0x80808080, 0x6A;
+mov.b32 c, 0x54805480; prmt.b32 a, u, 0x54, 0x4140; prmt.b32 b, u, 0x54, 0x4342;
+sub.f16x2 $0, a, c; sub.f16x2 $1, b, c; }""")
 _E4M3_BITS_PTX = tl.constexpr("""{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2;
 shl.b32 a, a, 7; shl.b32 b, b, 7; and.b32 $0, a, 0xBF80BF80; and.b32 $1, b, 0xBF80BF80; }""")
 _E4M3_PTX = tl.constexpr("""{ .reg .b16 a, b; mov.b32 {a, b}, $2;
@@ -44,8 +52,19 @@ def _packed(codes: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def codes_as_half(codes: tl.tensor, TYPE: tl.constexpr, METHOD: tl.constexpr, FINITE: tl.constexpr) -> tl.tensor:
-    """uint8 codes as float16, in units of `half_unit`. With FINITE, bytes that are no code read as finite too."""
-    if METHOD == PLAIN_BITS:
+    """uint8 `[tokens, bytes]` as float16 `[tokens, channels]`, in units of `half_unit`.
+
+    With FINITE, bytes that are no code read as finite too.
+    """
+    if TYPE == INT4:
+        if METHOD == PLAIN_BITS:
+            wide = codes.to(tl.uint16)
+            low = ((wide & 0x0F) ^ 0x6408).to(tl.float16, bitcast=True) - 1032.0
+            high = ((wide & 0xF0) ^ 0x5480).to(tl.float16, bitcast=True) - 72.0
+        else:
+            low, high = _packed(codes, _LOW_NIBBLE_PTX), _packed(codes, _HIGH_NIBBLE_PTX)
+        half = tl.interleave(low, high)
+    elif METHOD == PLAIN_BITS:
         wide = codes.to(tl.uint16)
         if TYPE == INT8:
             half = (wide ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
@@ -86,9 +105,12 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_codes(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """float32 to uint8 codes, saturating. NaN becomes code 0."""
-    x = tl.where(x == x, x, 0.0)
-    if TYPE == INT8:
+    """float32 `[tokens, channels]` without NaN to uint8 `[tokens, bytes]`, saturating."""
+    if TYPE == INT4:
+        nibbles = (tl.minimum(tl.maximum(x, -8.0), 7.0) + ROUNDER).to(tl.uint32, bitcast=True) & 15
+        shifts = 4 * tl.arange(0, 2).to(tl.uint32)[None, None, :]
+        bits = tl.sum(tl.reshape(nibbles, (x.shape[0], x.shape[1] // 2, 2)) << shifts, 2)
+    elif TYPE == INT8:
         bits = (tl.minimum(tl.maximum(x, -128.0), 127.0) + ROUNDER).to(tl.uint32, bitcast=True)
     else:
         DROPPED: tl.constexpr = 21 if TYPE == E5M2 else 20
@@ -105,24 +127,36 @@ def to_codes(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fit_token_scales(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """`formats.fit_token_scales` of float32 `[tokens, width]`, packed into int32 `[tokens]`."""
-    magnitude = tl.where(x == x, tl.abs(x), float("inf"))
-    largest = tl.max(magnitude, 1)
-    if TYPE == INT8:
-        low, high = tl.minimum(tl.min(x, 1), 0.0), tl.maximum(tl.max(x, 1), 0.0)
-        scale = (high * 0.5 - low * 0.5) * (2.0 / 255)
-    else:
-        scale = largest * (1.0 / 57344 if TYPE == E5M2 else 1.0 / 448 if TYPE == E4M3 else 1.0 / 224)
-    words = (tl.maximum(scale, 2.0**-80).to(tl.int32, bitcast=True) + 256) & -256
-    if TYPE == INT8:
-        zero = (-128.0 - tl.div_rn(low, words.to(tl.float32, bitcast=True))) + ROUNDER
-        words |= zero.to(tl.int32, bitcast=True) & 255
-    return tl.where(largest < float("inf"), words, 0x7FC00000)
+def extremes(x: tl.tensor) -> tl.tuple:
+    """Of each row, with zero between them. The highest is infinite if the row is not finite."""
+    high = tl.max(tl.where(tl.abs(x) < float("inf"), x, float("inf")), 1)
+    return tl.minimum(tl.min(x, 1), 0.0), tl.maximum(high, 0.0)
 
 
 @triton.jit
-def unpack_token_scales(words: tl.tensor) -> tl.tuple:
+def radius(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return high * 0.5 - low * 0.5
+
+
+@triton.jit
+def fit_token_scales(low: tl.tensor, high: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """`formats.fit_token_scales` from the tokens' `extremes`, packed into int32 `[tokens]`."""
+    if (TYPE == INT8) | (TYPE == INT4):
+        scale = radius(low, high) * (2.0 / 255 if TYPE == INT8 else 2.0 / 15)
+    else:
+        scale = tl.maximum(high, -low) * (1.0 / 57344 if TYPE == E5M2 else 1.0 / 448 if TYPE == E4M3 else 1.0 / 224)
+    words = (tl.maximum(scale, 2.0**-80).to(tl.int32, bitcast=True) + 256) & -256
+    if (TYPE == INT8) | (TYPE == INT4):
+        zero = -128.0 - tl.div_rn(low, words.to(tl.float32, bitcast=True)) * (1.0 if TYPE == INT8 else 16.0)
+        words |= (zero + ROUNDER).to(tl.int32, bitcast=True) & 255
+    return tl.where(high < float("inf"), words, 0x7FC00000)
+
+
+@triton.jit
+def unpack_token_scales(words: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
     """The scale and the zero point. The latter avoids the slow integer-to-float instruction."""
-    zero = ((words & 255) ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
-    return (words & -256).to(tl.float32, bitcast=True), zero
+    if TYPE == INT4:
+        zero = ((words & 255) ^ 0x49000080).to(tl.float32, bitcast=True) - 524296.0
+    else:
+        zero = ((words & 255) ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
+    return (words & 0x7FFFFF00).to(tl.float32, bitcast=True), zero

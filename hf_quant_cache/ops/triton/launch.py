@@ -1,6 +1,7 @@
 """What the launchers share: facts about the device, and the arguments that describe a store and a span."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..store import POSITION_LIMIT, Span, Store
+from ...formats import CodeType
+from ..store import POSITION_LIMIT, Span, Store, padded_width
 from .conversion import PACKED_BITS, PACKED_FP8, PLAIN_BITS
 
 # Arguments on whose value or alignment no kernel may be specialised. See `Call.variant`.
@@ -77,12 +79,17 @@ class Call(NamedTuple):
             _compiled[key] = self.kernel[self.grid](*self.arguments, **self.options)
 
 
+def launch_options(warps: int, fuses_multiply_add: bool) -> dict[str, Any]:
+    """A fused multiply-add would change a token's codes."""
+    return {"num_warps": warps, "enable_fp_fusion": fuses_multiply_add}
+
+
 def strides_of(name: str) -> list[str]:
     return [f"{name}_{axis}_stride" for axis in ("batch", "head", "step")]
 
 
 def place_variant(store: Store, span: Span) -> tuple[Hashable, ...]:
-    return store.keys.scales.dtype, store.values.scales.dtype, isinstance(span.end, Tensor)
+    return store.keys.scales.dtype, store.values.scales.dtype, isinstance(span.end, Tensor), not store.overlay
 
 
 def place_arguments(store: Store, span: Span) -> tuple[Any, ...]:
@@ -91,37 +98,51 @@ def place_arguments(store: Store, span: Span) -> tuple[Any, ...]:
     end = span.end
     ends = (0, end, end.ndim) if isinstance(end, Tensor) else (min(max(end, 0), POSITION_LIMIT), None, 0)
     table = (None, 0) if span.table is None else (span.table, span.table.shape[1])
-    return (keys.codes, keys.scales, values.codes, values.scales, *ends, *span[1:4], pages, page_tiles, *table)
+    planes = (keys.codes, keys.scales, values.codes, values.scales, *(store.overlay or (None, None)))
+    return (*planes, *ends, *span[1:4], pages, page_tiles, *table)
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Side:
+    """The compile-time facts of a plane."""
+
+    code: int
+    width: int
+    padded_width: int
+    span: int  # The width, rounded up to a power of two.
+    row_bytes: int
+    byte_span: int
+    rotation: int
+    conversion: int
+    is_value: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
     """The compile-time facts of a store, as one argument: each costs time at every launch."""
 
     heads: int
     page_tiles: int  # With a block table; else 0.
-    key_type: int
-    key_width: int
-    key_span: int  # The width, rounded up to a power of two.
-    value_type: int
-    value_width: int
-    value_span: int
-    conversion: int
+    keys: Side
+    values: Side
 
 
 def layout_of(store: Store, span: Span, device: Device) -> Layout:
-    keys, values = store.keys, store.values
-    _, heads, page_tiles, _ = keys.codes.shape
-    return Layout(
-        heads,
-        0 if span.table is None else page_tiles,
-        keys.code_type.kernel_id,
-        keys.width,
-        max(power_of_two(keys.width), 32),
-        values.code_type.kernel_id,
-        values.width,
-        max(power_of_two(values.width), 32),
-        device.conversion,
-    )
+    _, heads, page_tiles, _ = store.keys.codes.shape
+    return _layout(heads, 0 if span.table is None else page_tiles, store.keys[2:], store.values[2:], device)
+
+
+@cache  # So that there is one of each, which hashes fast.
+def _layout(heads: int, page_tiles: int, keys: tuple, values: tuple, device: Device) -> Layout:
+    sides = _side(device.conversion, False, *keys), _side(device.conversion, True, *values)
+    return Layout(heads, page_tiles, *sides)
+
+
+def _side(conversion: int, is_value: bool, code_type: CodeType, width: int, rotation: int) -> Side:
+    per_byte, span = 8 // code_type.bits, max(power_of_two(width), 32)
+    padded = padded_width(code_type, width)
+    sizes = width, padded, span, padded // per_byte, span // per_byte
+    return Side(code_type.kernel_id, *sizes, rotation, conversion, is_value)
 
 
 def power_of_two(number: int) -> int:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..store import Span, Store, with_contiguous_rows
 from .addressing import TILE
-from .launch import Call, Device, describe, layout_of
-from .transfer import transfer_side
+from .launch import Call, Device, describe, launch_options, layout_of
+from .transfer import store_tokens
 
 _NO_SPAN = Span(0, 0, 0, 0)
 _STRIDES = [f"{side}_{axis}_stride" for side in ("key", "value") for axis in ("token", "head")]
@@ -32,6 +32,8 @@ def scatter_kernel(
     L: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    KEYS: tl.constexpr = L.keys
+    VALUES: tl.constexpr = L.values
     token, head = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
     slot = tl.load(slots + token, mask=token < tokens, other=-1)
     is_new = (slot >= 0) & (slot // TILE < pages.to(tl.int64) * page_tiles)
@@ -39,21 +41,16 @@ def scatter_kernel(
     tiles = (tile // page_tiles).to(tl.int64) * (L.heads * page_tiles) + tile % page_tiles
     for side in tl.static_range(2):
         if tl.program_id(2) == side:
-            transfer_side(
+            store_tokens(
                 value_codes if side else key_codes,
                 value_scales if side else key_scales,
-                values if side else keys,
-                token.to(tl.int64) * (value_token_stride if side else key_token_stride)
+                (values if side else keys)
+                + token.to(tl.int64) * (value_token_stride if side else key_token_stride)
                 + head.to(tl.int64) * (value_head_stride if side else key_head_stride),
                 None,
-                None,
                 (head.to(tl.int64) * page_tiles, tiles, slot & (TILE - 1), head),
-                (True, is_new, is_new, is_new),
-                L.value_type if side else L.key_type,
-                L.value_width if side else L.key_width,
-                L.value_span if side else L.key_span,
-                side,
-                L.conversion,
+                is_new,
+                VALUES if side else KEYS,
             )
 
 
@@ -71,7 +68,6 @@ def scatter_call(device: Device, store: Store, slots: Tensor, keys: Tensor, valu
         scatter_kernel,
         (-(-tokens // block), layout.heads, 2),
         (*place, keys, *keys.stride()[:2], values, *values.stride()[:2], layout, block),
-        # A fused multiply-add would change the codes.
-        {"num_warps": 8 if block * layout.key_span > 4096 else 4, "enable_fp_fusion": False},
+        launch_options(8 if block * layout.keys.span > 4096 else 4, fuses_multiply_add=False),
         ("scatter", layout, block, store.keys.scales.dtype, store.values.scales.dtype, store.dtype),
     )

@@ -6,40 +6,82 @@ from torch import Tensor
 
 from ..store import Span, Store, batch_size, empty_history, with_contiguous_rows
 from .addressing import TILE, code_pointers, live_range, load_codes, locate_tiles, scale_pointers
-from .conversion import codes_as_half, fit_token_scales, half_unit, round_to, to_codes, unpack_token_scales
-from .launch import PLACE_UNSPECIALIZED, Call, Device, describe, layout_of, place_arguments, place_variant, strides_of
+from .conversion import (
+    codes_as_half,
+    extremes,
+    fit_token_scales,
+    half_unit,
+    radius,
+    round_to,
+    to_codes,
+    unpack_token_scales,
+)
+from .launch import (
+    PLACE_UNSPECIALIZED,
+    Call,
+    Device,
+    describe,
+    launch_options,
+    layout_of,
+    place_arguments,
+    place_variant,
+    strides_of,
+)
+from .overlay import RECENT_TOKENS, is_first, load_centre, load_rows, recent_rows, row_pointers
+from .rotation import rotate, unrotate
 
 
 @triton.jit
-def _quantize(
-    states: tl.tensor,
+def store_tokens(
+    codes: tl.tensor,
     scales: tl.tensor,
-    token_scales: tl.tensor,
+    states: tl.tensor,  # [tokens] pointers to rows
+    centre: tl.tensor,  # Or None.
+    location: tl.tuple,
     is_new: tl.tensor,
-    head: tl.tensor,
-    TYPE: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    """`[tokens, width]` states in units of their codes. Dynamic scales are stored on the way."""
-    x = states.to(tl.float32)
+    """Quantize tokens and store them. Returns their codes before rounding, `[tokens, span]`."""
+    base, tiles, slots, head = location
+    channels = tl.arange(0, S.span)[None, :]
+    DTYPE: tl.constexpr = states.dtype.element_ty
+    x = tl.load(states[:, None] + channels, is_new[:, None] & (channels < S.width), 0.0).to(tl.float32)
     if scales.dtype.element_ty == tl.int32:
-        words = fit_token_scales(x, TYPE)
-        tl.store(token_scales, words, mask=is_new)
-        scale, zero = unpack_token_scales(words)
+        x = rotate(x * (1.0 / S.rotation), S.rotation)
+        low, high = extremes(x)
+        if centre is not None:
+            centred_low, centred_high = extremes(x - centre)
+            is_centred = radius(centred_low, centred_high) < radius(low, high)
+            x = tl.where(is_centred[:, None], x - centre, x)
+            low, high = tl.where(is_centred, centred_low, low), tl.where(is_centred, centred_high, high)
+        words = fit_token_scales(low, high, S.code)
+        if centre is not None:
+            words |= is_centred.to(tl.int32) << 31
+        tl.store(scale_pointers(scales, base, tiles, slots), words, mask=is_new)
+        scale, zero = unpack_token_scales(words, S.code)
         x = tl.div_rn(x, scale[:, None]) + zero[:, None]
     else:
         scale, zero = tl.load(scales + 2 * head), tl.load(scales + 2 * head + 1)
-        x = round_to(round_to(tl.div_rn(x, scale), states.dtype) + zero, states.dtype)
+        x = round_to(round_to(tl.div_rn(x, scale), DTYPE) + zero, DTYPE)
+    x = tl.where((channels < S.width) & (x == x), x, 0.0)
+    is_stored = is_new[:, None] & (tl.arange(0, S.byte_span)[None, :] < S.row_bytes)
+    tl.store(code_pointers(codes, base, tiles, slots, S), to_codes(x, S.code), mask=is_stored)
     return x
 
 
 @triton.jit
 def _dequantize(
-    x: tl.tensor, scales: tl.tensor, token_scales: tl.tensor, head: tl.tensor, DTYPE: tl.constexpr
+    x: tl.tensor, scales: tl.tensor, centre: tl.tensor, location: tl.tuple, DTYPE: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    """The states that float32 codes `[tokens, width]` stand for."""
+    """The states that float32 codes `[tokens, span]` stand for."""
+    base, tiles, slots, head = location
     if scales.dtype.element_ty == tl.int32:
-        scale, zero = unpack_token_scales(tl.load(token_scales))
-        x = (x - zero[:, None]) * scale[:, None]
+        words = tl.load(scale_pointers(scales, base, tiles, slots))[:, None]
+        scale, zero = unpack_token_scales(words, S.code)
+        x = (x - zero) * scale
+        if centre is not None:
+            x = tl.where(words < 0, x + centre, x)
+        x = unrotate(x, S.rotation)
         LARGEST: tl.constexpr = (
             65504.0 if DTYPE == tl.float16 else 3.3895313892515355e38 if DTYPE == tl.bfloat16 else 3.4028234663852886e38
         )
@@ -50,41 +92,51 @@ def _dequantize(
 
 
 @triton.jit
-def transfer_side(
+def _transfer_side(
     codes: tl.tensor,
     scales: tl.tensor,
+    overlay: tl.tensor,
+    marks: tl.tensor,
     new_states: tl.tensor,
     new_offsets: tl.tensor,  # [tokens]
     history: tl.tensor,
     history_rows: tl.tensor,  # [tokens]
     location: tl.tuple,
-    masks: tl.tuple,
-    TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    IS_VALUE: tl.constexpr,
-    CONVERSION: tl.constexpr,
+    block: tl.tuple,
+    L: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    base, tiles, slots, head = location
-    has_new, is_new, is_column, is_live = masks
-    token_scales = scale_pointers(scales, base, tiles, slots)
-    channels = tl.arange(0, SPAN)[None, :]
+    index, positions, end, steps, has_new, is_live, is_column = block
+    channels = tl.arange(0, S.span)[None, :]
+    centre = None if overlay is None else load_centre(overlay, index, L, S)
+    if overlay is not None:
+        first, recent_from = tl.load(marks + 2 * index), tl.load(marks + 2 * index + 1)
+        if new_states is not None:
+            # Another program may have stored this already, but a second application changes nothing.
+            moved = tl.maximum(tl.minimum(recent_from, end - steps), end - RECENT_TOKENS)
+            recent_from = tl.where(steps > 0, moved, recent_from)
     if new_states is not None:  # noqa: SIM102 - one condition is settled at compile time, the other at run time.
         if has_new:
-            states = tl.load(new_states + new_offsets[:, None] + channels, is_new[:, None] & (channels < WIDTH), 0.0)
-            units = _quantize(states, scales, token_scales, is_new, head, TYPE)
-            tl.store(
-                code_pointers(codes, base, tiles, slots, WIDTH, SPAN, IS_VALUE),
-                to_codes(tl.where(channels < WIDTH, units, 0.0), TYPE),
-                mask=is_new[:, None] & (channels < (WIDTH + TILE - 1) // TILE * TILE),
-            )
+            is_new = is_live & (positions >= end - steps)
+            unrounded = store_tokens(codes, scales, new_states + new_offsets, centre, location, is_new, S)
+            if overlay is not None:
+                is_stored = is_new[:, None] & (channels < S.padded_width)
+                pointers = row_pointers(overlay, index, positions - first, L, S)
+                tl.store(pointers, unrounded, mask=is_stored & is_first(positions, first)[:, None])
+                pointers = row_pointers(overlay, index, recent_rows(positions), L, S)
+                tl.store(pointers, unrounded, mask=is_stored & (positions >= recent_from)[:, None])
+                tl.store(marks + 2 * index + 1 + 0 * positions, recent_from, mask=is_new & (positions == end - 1))
     if history is not None:
         tl.debug_barrier()  # Other threads of this program wrote the codes that this one reads.
-        halves = codes_as_half(load_codes(codes, base, tiles, slots, WIDTH, SPAN, IS_VALUE), TYPE, CONVERSION, False)
-        x = halves.to(tl.float32) * half_unit(TYPE, CONVERSION)
-        x = tl.where(is_live[:, None], _dequantize(x, scales, token_scales, head, history.dtype.element_ty), 0.0)
-        targets = history + history_rows[:, None] * WIDTH + channels
-        tl.store(targets, x.to(history.dtype.element_ty), mask=is_column[:, None] & (channels < WIDTH))
+        halves = codes_as_half(load_codes(codes, location[0], location[1], location[2], S), S.code, S.conversion, False)
+        if overlay is not None:
+            is_exact = is_live & ((positions >= recent_from) | is_first(positions, first))
+            rows = tl.where(positions >= recent_from, recent_rows(positions), positions - first)
+            halves = tl.where(is_exact[:, None], load_rows(overlay, index, rows, is_exact, L, S), halves)
+        x = halves.to(tl.float32) * half_unit(S.code, S.conversion)
+        x = tl.where(is_live[:, None], _dequantize(x, scales, centre, location, history.dtype.element_ty, S), 0.0)
+        targets = history + history_rows[:, None] * S.width + channels
+        tl.store(targets, x.to(history.dtype.element_ty), mask=is_column[:, None] & (channels < S.width))
 
 
 @triton.jit(
@@ -103,6 +155,8 @@ def transfer_kernel(
     key_scales: tl.tensor,
     value_codes: tl.tensor,
     value_scales: tl.tensor,
+    overlay: tl.tensor,
+    marks: tl.tensor,
     end: tl.tensor,
     ends: tl.tensor,
     ends_step: tl.tensor,
@@ -129,6 +183,8 @@ def transfer_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program has one block of one head's keys or values, so it reads back only what it wrote itself."""
+    KEYS: tl.constexpr = L.keys
+    VALUES: tl.constexpr = L.values
     sequence_and_head = tl.program_id(0) // blocks
     sequence, head = sequence_and_head // L.heads, sequence_and_head % L.heads
     end, start, stop = live_range(end, ends, ends_step, sequence, reach, origin, columns)
@@ -143,16 +199,18 @@ def transfer_kernel(
     positions = first + tl.arange(0, BLOCK)
     is_live = found & (positions >= start) & (positions < stop)
 
-    is_new, step = is_live & (positions >= first_new), (positions - first_new).to(tl.int64)
+    step = (positions - first_new).to(tl.int64)
     has_new = (first + BLOCK > first_new) & (first < stop)
     is_column = (positions >= origin) & (positions < origin + columns)
     rows = sequence_and_head.to(tl.int64) * columns + (positions - origin)
 
     for side in tl.static_range(2):
         if tl.program_id(1) == side:
-            transfer_side(
+            _transfer_side(
                 value_codes if side else key_codes,
                 value_scales if side else key_scales,
+                overlay,
+                marks,
                 new_values if side else new_keys,
                 sequence * (value_batch_stride if side else key_batch_stride)
                 + head * (value_head_stride if side else key_head_stride)
@@ -160,12 +218,9 @@ def transfer_kernel(
                 value_history if side else key_history,
                 rows,
                 (base, tiles, slots, head),
-                (has_new, is_new, is_column, is_live),
-                L.value_type if side else L.key_type,
-                L.value_width if side else L.key_width,
-                L.value_span if side else L.key_span,
-                side,
-                L.conversion,
+                (sequence_and_head, positions, end, steps, has_new, is_live, is_column),
+                L,
+                VALUES if side else KEYS,
             )
 
 
@@ -188,7 +243,7 @@ def transfer_call(
     history: tuple[Tensor | None, Tensor | None],
 ) -> Call:
     layout = layout_of(store, span, device)
-    widest = max(layout.key_span, layout.value_span)
+    widest = max(layout.keys.span, layout.values.span)
     steps = 0 if keys is None else keys.shape[2]
     tokens = steps if history[0] is None else span.columns
     if history[0] is None and steps <= 16:  # A decode step waits for one token's arithmetic, not for bandwidth.
@@ -201,8 +256,7 @@ def transfer_call(
         transfer_kernel,
         (batch_size(store, span) * layout.heads * blocks, 2, 1),
         (*place_arguments(store, span), *new, *history, steps, blocks, layout, block),
-        # A fused multiply-add would change the codes.
-        {"num_warps": warps, "enable_fp_fusion": False},
+        launch_options(warps, fuses_multiply_add=False),
         (layout, block, *place_variant(store, span), store.dtype, keys is None, history[0] is None),
     )
 
