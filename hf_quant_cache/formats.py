@@ -14,6 +14,8 @@ MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Keeps `1 / scale` far inside float32's range, also for a token of zeros.
 SMALLEST_DYNAMIC_SCALE = 2.0**-80
 MAX_ROTATION = 64
+# The share of a token's range that dynamic int4 codes span: finer steps gain more than clipping its extremes loses.
+INT4_SPAN = 0.9375
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def fit_token_scales(states: Tensor, code_type: CodeType) -> tuple[Tensor, Tenso
 
     Integers span the row's minimum and maximum; fp8 is symmetric. A row that is not finite gets a NaN scale.
     """
-    low, high = _extremes(states)
+    low, high = (extreme * (INT4_SPAN if code_type == INT4 else 1.0) for extreme in _extremes(states))
     radius = _radius(low, high) if code_type.is_integer else torch.maximum(high, -low)
     scale = (radius * (2 / (code_type.highest - code_type.lowest))).clamp(min=SMALLEST_DYNAMIC_SCALE)
     # Round up to 24 bits, which leaves a byte for the zero point.
@@ -126,6 +128,20 @@ def fit_token_scales(states: Tensor, code_type: CodeType) -> tuple[Tensor, Tenso
     finite, steps = radius.isfinite(), _zero_steps(code_type)
     zero = ((code_type.lowest - low / scale) * steps).round() / steps
     return scale.where(finite, torch.nan), zero.where(finite & code_type.is_integer, 0.0) + 0.0
+
+
+def quantize_tokens(states: Tensor, code_type: CodeType) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes of float32 `states` `[..., dim]`, and their dynamic scales and zero points `[..., 1]`."""
+    scale, zero = fit_token_scales(states, code_type)
+    codes = encode(states, scale, zero, code_type)
+    if code_type != INT4:
+        return codes, scale, zero
+    # Clipping shrinks a token, and so lowers the very scores that are highest. Stretch it until its error is at right
+    # angles to it. The sums are of integers, so their order does not matter.
+    exact, rounded = (((side - zero) * 64).nan_to_num(0.0).round().int() for side in (states / scale + zero, codes))
+    squares, products = ((exact * side).sum(-1, keepdim=True).clamp(min=1).float() for side in (exact, rounded))
+    stretched = scale * (squares / products).clamp(0.5, 2.0)
+    return codes, (stretched.view(torch.int32) & -256).view(torch.float32), zero
 
 
 def pack_token_scales(scale: Tensor, zero: Tensor, code_type: CodeType, is_centred: Tensor | None = None) -> Tensor:

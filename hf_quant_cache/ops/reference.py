@@ -179,19 +179,18 @@ def _over_stored_scale(scales: Tensor, plane: Plane) -> Tensor:
 
 
 def _quantize(plane: Plane, states: Tensor, overlay_rows: Tensor | None = None) -> tuple[Tokens, Tensor]:
-    """The tokens, and their codes before rounding."""
-    states, words, is_centred = states.detach(), None, None
-    if plane.is_dynamic:
-        states = formats.rotate(states.float(), plane.rotation)
-        if overlay_rows is not None:
-            centred = states - overlay_rows[:, :, CENTRE_ROW:]
-            is_centred = formats.is_narrower(centred, states) & states.isfinite().all(-1, keepdim=True)
-            states = centred.where(is_centred, states)
-        scale, zero = formats.fit_token_scales(states, plane.code_type)
-        words = formats.pack_token_scales(scale, zero, plane.code_type, is_centred)[..., 0]
-    else:
-        scale, zero = _head_scales(plane, states.dtype)
-    return Tokens(formats.encode(states, scale, zero, plane.code_type), words), states / scale + zero
+    """The tokens and, with dynamic scales, their codes before rounding."""
+    states, is_centred = states.detach(), None
+    if not plane.is_dynamic:
+        return Tokens(formats.encode(states, *_head_scales(plane, states.dtype), plane.code_type), None), states
+    states = formats.rotate(states.float(), plane.rotation)
+    if overlay_rows is not None:
+        centred = states - overlay_rows[:, :, CENTRE_ROW:]
+        is_centred = formats.is_narrower(centred, states) & states.isfinite().all(-1, keepdim=True)
+        states = centred.where(is_centred, states)
+    codes, scale, zero = formats.quantize_tokens(states, plane.code_type)
+    words = formats.pack_token_scales(scale, zero, plane.code_type, is_centred)[..., 0]
+    return Tokens(codes, words), states / scale + zero
 
 
 def _write_exact(store: Store, positions: Tensor, live: Tensor, unrounded: list[Tensor]) -> None:

@@ -89,13 +89,14 @@ def round_trip(states, scheme, dtype, centre=None, is_exact=None):
         if centre is not None:
             offset = centre.float() * formats.is_narrower(states - centre, states)
             states = states - offset
-        scale, zero = formats.fit_token_scales(states, scheme.code_type)
+        codes, scale, zero = formats.quantize_tokens(states, scheme.code_type)
     else:
         scale, zero = (
             torch.tensor(numbers).to(states.dtype).view(-1, 1, 1)
             for numbers in (scheme.scales, scheme.zero_points or (0.0,))
         )
-    codes = formats.encode(states, scale, zero, scheme.code_type).to(dtype)
+        codes = formats.encode(states, scale, zero, scheme.code_type)
+    codes = codes.to(dtype)
     if is_exact is not None:
         codes = (states / scale + zero).half().to(dtype).where(is_exact[:, None], codes)
     return formats.unrotate(formats.decode(codes, scale.to(dtype), zero.to(dtype)) + offset, rotation)

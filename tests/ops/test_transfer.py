@@ -155,3 +155,11 @@ def test_states_may_have_any_strides(backend):
     store, span, _ = case.filled(backend, states)
     odd = states[0].transpose(1, 2).contiguous().transpose(1, 2), states[1].mT.contiguous().mT
     assert_same_memory(case.filled(backend, odd)[0], on_reference(store, span)[0])
+
+
+def test_int4_does_not_shrink_tokens(backend):
+    case = Case("int4", batch=1, heads=1, tokens=32)
+    states = case.states()
+    for side, exact in zip(ops.dequantize(*case.filled(backend, states)[:2]), states, strict=True):
+        along = (side.cpu() * exact).sum(-1) / exact.square().sum(-1)
+        assert (along - 1).abs().max() < 0.002

@@ -5,6 +5,7 @@
 #include "rotation.h"
 
 enum { TILES_PER_THREAD = 16 }; /* Less work than this does not pay for waking a thread. */
+static const float INT4_SPAN = 0.9375f;
 
 INLINE float highest_code(CodeType type) {
     static const float codes[] = {
@@ -32,6 +33,7 @@ INLINE float radius_of(Extremes range) { return range.high * 0.5f - range.low * 
 /* A row's scale and zero point, packed into one word. */
 INLINE uint32_t fit_token_scale(Extremes range, CodeType type) {
     if (range.low != range.low) return 0x7FC00000;
+    if (type == CODE_INT4) range.low *= INT4_SPAN, range.high *= INT4_SPAN;
     float radius = is_integer(type) ? radius_of(range) : range.high > -range.low ? range.high : -range.low;
     float scale = radius * (2 / (highest_code(type) - lowest_code(type)));
     scale = scale > 0x1p-80f ? scale : 0x1p-80f;
@@ -75,6 +77,23 @@ INLINE EightBytes to_codes(Floats x, CodeType type) {
     return CONVERT(code | sign, EightBytes);
 }
 
+/* The scale that goes with the int4 codes which `scale` gave to the finite `row`. */
+static float stretched_scale(const float *row, int width, float scale, float zero) {
+    Ints squares = {0}, products = {0};
+    for (int i = 0; i < width; i += LANES) {
+        const Floats x = LOAD(Floats, row + i) / scale + zero;
+        const Ints exact = CONVERT(round_to_even((x - zero) * 64.0f), Ints);
+        squares += exact * exact;
+        products += exact * CONVERT((round_to_even(clamp(x, -8, 7)) - zero) * 64.0f, Ints);
+    }
+    int64_t square = 0, product = 0;
+    for (int lane = 0; lane < LANES; lane++) square += squares[lane], product += products[lane];
+    const float ratio = (float)max64(square, 1) / (float)max64(product, 1);
+    const float stretched = scale * (ratio < 0.5f ? 0.5f : ratio > 2 ? 2 : ratio);
+    const uint32_t bits = LOAD(uint32_t, &stretched) & 0xFFFFFF00;
+    return LOAD(float, &bits);
+}
+
 /* Where a token goes: its codes, and its rows in the overlay as a first and as a recent token, or -1. */
 typedef struct {
     int64_t head, tile_index;
@@ -83,7 +102,7 @@ typedef struct {
 
 static void append_token(const Plane *plane, bool is_value, const char *states, Element element, const Overlay *overlay,
                          Target target) {
-    float row[MAX_WIDTH], scale, zero;
+    float row[MAX_WIDTH], scale, stored_scale = 0, zero;
     uint8_t codes[MAX_WIDTH];
     const CodeType type = plane->type;
     const int width = plane->padded_width, bytes = plane->row_bytes;
@@ -91,22 +110,28 @@ static void append_token(const Plane *plane, bool is_value, const char *states, 
     load_padded_row(row, states, element, plane);
     if (plane->token_scales) {
         uint32_t word = prepare_token(row, plane, overlay, is_value), scale_bits = word & 0x7FFFFF00;
-        plane->token_scales[target.tile_index * TILE + target.slot] = word;
         scale = LOAD(float, &scale_bits), zero = (int8_t)word * zero_unit(type), element = ELEMENT_F32;
+        stored_scale = type == CODE_INT4 && scale == scale ? stretched_scale(row, width, scale, zero) : scale;
+        plane->token_scales[target.tile_index * TILE + target.slot] =
+            (word ^ scale_bits) | LOAD(uint32_t, &stored_scale);
     } else {
         scale = plane->head_scales[2 * target.head], zero = plane->head_scales[2 * target.head + 1];
     }
     for (int i = 0; i < width; i += LANES) {
         Floats x = round_to(element, round_to(element, LOAD(Floats, row + i) / scale) + zero);
         x = choose(x == x, x, splat(0));
-        STORE(row + i, x);
         STORE(codes + i, to_codes(clamp(x, lowest, highest), type));
     }
-    for (int i = plane->width; i < width; i++) codes[i] = 0, row[i] = 0;
-    for (int kind = 0; kind < 2; kind++)
-        for (int i = 0; target.exact_rows[kind] >= 0 && i < width; i += LANES)
-            STORE(overlay->rows[is_value] + target.exact_rows[kind] * overlay->row_stride + i,
-                  to_half(LOAD(Floats, row + i)));
+    for (int i = plane->width; i < width; i++) codes[i] = 0;
+    for (int kind = 0; kind < 2; kind++) {
+        if (target.exact_rows[kind] < 0) continue;
+        uint16_t *exact = overlay->rows[is_value] + target.exact_rows[kind] * overlay->row_stride;
+        for (int i = 0; i < width; i += LANES) {
+            const Floats x = LOAD(Floats, row + i) / stored_scale + zero;
+            STORE(exact + i, to_half(choose(x == x, x, splat(0))));
+        }
+        for (int i = plane->width; i < width; i++) exact[i] = 0;
+    }
     if (type == CODE_INT4)
         for (int i = 0; i < bytes; i++) codes[i] = (codes[2 * i] & 15) | codes[2 * i + 1] << 4;
     uint8_t *tile = codes_of(plane, target.tile_index);

@@ -19,6 +19,7 @@ PLAIN_BITS = tl.constexpr(0)  # Any target.
 PACKED_BITS = tl.constexpr(1)  # NVIDIA: the same bit operations, four codes at a time.
 PACKED_FP8 = tl.constexpr(2)  # NVIDIA from sm_89, which converts e4m3 in hardware.
 
+INT4_SPAN = tl.constexpr(formats.INT4_SPAN)
 # Adding this leaves a float's nearest integer, ties to even, in its low bits.
 ROUNDER = tl.constexpr(12582912.0)
 
@@ -141,6 +142,8 @@ def radius(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 @triton.jit
 def fit_token_scales(low: tl.tensor, high: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """`formats.fit_token_scales` from the tokens' `extremes`, packed into int32 `[tokens]`."""
+    if TYPE == INT4:
+        low, high = low * INT4_SPAN, high * INT4_SPAN
     if (TYPE == INT8) | (TYPE == INT4):
         scale = radius(low, high) * (2.0 / 255 if TYPE == INT8 else 2.0 / 15)
     else:
@@ -150,6 +153,19 @@ def fit_token_scales(low: tl.tensor, high: tl.tensor, TYPE: tl.constexpr) -> tl.
         zero = -128.0 - tl.div_rn(low, words.to(tl.float32, bitcast=True)) * (1.0 if TYPE == INT8 else 16.0)
         words |= (zero + ROUNDER).to(tl.int32, bitcast=True) & 255
     return tl.where(high < float("inf"), words, 0x7FC00000)
+
+
+@triton.jit
+def stretch_int4_scales(words: tl.tensor, unrounded: tl.tensor) -> tl.tensor:
+    """The last step of `formats.quantize_tokens`, given the codes `[tokens, span]` that `words` lead to."""
+    scale, zero = unpack_token_scales(words, INT4)
+    rounded = (tl.minimum(tl.maximum(unrounded, -8.0), 7.0) + ROUNDER) - ROUNDER
+    exact = ((unrounded - zero[:, None]) * 64.0 + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
+    rounded = ((rounded - zero[:, None]) * 64.0 + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000
+    squares, products = tl.maximum(tl.sum(exact * exact, 1), 1), tl.maximum(tl.sum(exact * rounded, 1), 1)
+    ratio = tl.minimum(tl.maximum(tl.div_rn(squares.to(tl.float32), products.to(tl.float32)), 0.5), 2.0)
+    stretched = (words ^ scale.to(tl.int32, bitcast=True)) | ((scale * ratio).to(tl.int32, bitcast=True) & 0x7FFFFF00)
+    return tl.where(scale == scale, stretched, words)
 
 
 @triton.jit

@@ -7,12 +7,14 @@ from torch import Tensor
 from ..store import Span, Store, batch_size, empty_history, with_contiguous_rows
 from .addressing import TILE, code_pointers, live_range, load_codes, locate_tiles, scale_pointers
 from .conversion import (
+    INT4,
     codes_as_half,
     extremes,
     fit_token_scales,
     half_unit,
     radius,
     round_to,
+    stretch_int4_scales,
     to_codes,
     unpack_token_scales,
 )
@@ -57,16 +59,22 @@ def store_tokens(
         words = fit_token_scales(low, high, S.code)
         if centre is not None:
             words |= is_centred.to(tl.int32) << 31
-        tl.store(scale_pointers(scales, base, tiles, slots), words, mask=is_new)
         scale, zero = unpack_token_scales(words, S.code)
-        x = tl.div_rn(x, scale[:, None]) + zero[:, None]
+        unrounded = tl.div_rn(x, scale[:, None]) + zero[:, None]
+        exact = unrounded
+        if S.code == INT4:
+            words = stretch_int4_scales(words, unrounded)
+            exact = tl.div_rn(x, unpack_token_scales(words, S.code)[0][:, None]) + zero[:, None]
+        tl.store(scale_pointers(scales, base, tiles, slots), words, mask=is_new)
     else:
         scale, zero = tl.load(scales + 2 * head), tl.load(scales + 2 * head + 1)
-        x = round_to(round_to(tl.div_rn(x, scale), DTYPE) + zero, DTYPE)
-    x = tl.where((channels < S.width) & (x == x), x, 0.0)
+        unrounded = round_to(round_to(tl.div_rn(x, scale), DTYPE) + zero, DTYPE)
+        exact = unrounded
+    is_number = (channels < S.width) & (unrounded == unrounded)
     is_stored = is_new[:, None] & (tl.arange(0, S.byte_span)[None, :] < S.row_bytes)
-    tl.store(code_pointers(codes, base, tiles, slots, S), to_codes(x, S.code), mask=is_stored)
-    return x
+    new_codes = to_codes(tl.where(is_number, unrounded, 0.0), S.code)
+    tl.store(code_pointers(codes, base, tiles, slots, S), new_codes, mask=is_stored)
+    return tl.where(is_number, exact, 0.0)
 
 
 @triton.jit
