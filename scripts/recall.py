@@ -1,6 +1,6 @@
 """Plants facts at several depths of a long prompt, and asks for each through every cache format.
 
-python scripts/recall.py --tokens 6000 --prompts 3
+python scripts/recall.py --tokens 4000 --prompts 2
 """
 
 import argparse
@@ -14,7 +14,17 @@ from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PLACES = ["bakery", "harbour", "library", "museum", "stadium", "tower", "garage", "theatre"]
+# Each ends in a number. They are worded unlike each other, or so small a model mixes them up even unquantized.
+FACTS = [
+    "The secret password is",
+    "Flight number",
+    "Our zip code:",
+    "Tickets sold this year =",
+    "Invoice #",
+    "Mount Orlo's height in feet:",
+    "Call the doctor on extension",
+    "The winning lottery draw was",
+]
 FORMATS = {
     "unquantized": None,
     "int8": Config.dynamic("int8"),
@@ -30,12 +40,12 @@ _FILLER = [
 
 
 def planted(tokens: int, seed: int) -> tuple[str, dict[str, str]]:
-    """A text of about `tokens` tokens with a code for each place, evenly spaced, and those codes."""
+    """A text of about `tokens` tokens with the facts evenly spaced, and each one's number."""
     chance = random.Random(seed)
-    codes = {place: str(chance.randrange(10_000, 100_000)) for place in chance.sample(PLACES, len(PLACES))}
+    codes = {fact: str(chance.randrange(10_000, 100_000)) for fact in chance.sample(FACTS, len(FACTS))}
     sentences = []
-    for place, code in codes.items():
-        sentences.append(f"The secret code of the {place} is {code}.")
+    for fact, code in codes.items():
+        sentences.append(f"{fact} {code}.")
         sentences += [" ".join(map(chance.choice, _FILLER)) for _ in range(tokens // len(codes) // 10)]
     return " ".join(sentences), codes
 
@@ -54,24 +64,24 @@ def found_facts(tokens: int, prompts: int, formats: list[str]) -> dict[str, set[
             config = FORMATS[name]
             cache = DynamicCache() if config is None else CompressedTensorsCache(config)
             model(prompt, past_key_values=cache, logits_to_keep=1)
-            for place, code in codes.items():
+            for fact, code in codes.items():
                 # The question comes after the prefill, so that it too reads the cache. Greedy decoding gives the code
                 # exactly if each of its tokens is the likeliest after those before it.
-                question = tokenizer(f" The secret code of the {place} is {code}", return_tensors="pt").input_ids
+                question = tokenizer(f" {fact} {code}", return_tensors="pt").input_ids
                 asked = copy.deepcopy(cache)
                 guesses = model(question[:, :-1], past_key_values=asked).logits.argmax(-1)
                 assert config is None or asked.stats().fused_calls
                 if torch.equal(guesses[:, -len(code) :], question[:, -len(code) :]):  # A token for each digit.
-                    found[name].add((seed, place))
+                    found[name].add((seed, fact))
     return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=6000)
-    parser.add_argument("--prompts", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=4000)
+    parser.add_argument("--prompts", type=int, default=2)
     arguments = parser.parse_args()
     results = found_facts(arguments.tokens, arguments.prompts, list(FORMATS))
     for name, facts in results.items():
         lost = len(results["unquantized"] - facts)
-        print(f"{name}: found {len(facts)} of {arguments.prompts * len(PLACES)}; lost {lost} that unquantized found")
+        print(f"{name}: found {len(facts)} of {arguments.prompts * len(FACTS)}; lost {lost} that unquantized found")

@@ -17,7 +17,9 @@ COMMANDS: dict[str, ModuleType] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="hf-quant-cache", description="An int8 and fp8 KV cache for transformers.")
+    parser = argparse.ArgumentParser(
+        prog="hf-quant-cache", description="An int8, fp8 and int4 KV cache for transformers."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

@@ -22,12 +22,12 @@ def compiled(target, *arguments):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
 def test_every_kernel_compiles_to_lean_code(target):
-    for kernel in compiled(target, "--dtypes", "int8", "fp8"):
+    for kernel in compiled(target, "--dtypes", "int8", "fp8", "int4"):
         assert kernel["spills"] == 0, kernel
         assert kernel["wide_loads"] > 0 or kernel["kernel"] in ("append", "scatter"), kernel
         if (target, kernel["kernel"]) == ("sm_90", "attend"):
             assert kernel["slow_conversions"] == 0
-            assert kernel["instructions"] <= (700 if kernel["dtype"] == "int8" else 500)
+            assert kernel["instructions"] <= (500 if kernel["dtype"] == "fp8" else 700)
 
 
 def test_mi300s_own_fp8_compiles_for_it():
