@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from transformers import PreTrainedConfig
 
 from .checkpoint import CheckpointFiles, protect_source, read_scheme, write_checkpoint, write_scales
-from .formats import CODE_TYPES, Scheme, code_type_named
+from .formats import CODE_TYPES, CodeType, Scheme, code_type_named
 from .layer_specs import LayerSpec, layer_specs
 
 if TYPE_CHECKING:
@@ -132,6 +132,11 @@ class CompressedTensorsQuantizedCacheConfig:
         return self.dtype if self.value_dtype is None else f"{self.dtype}/{self.value_dtype}"
 
     @property
+    def _code_types(self) -> tuple[CodeType, CodeType]:
+        """Of the keys and of the values."""
+        return code_type_named(self.dtype), code_type_named(self.value_dtype or self.dtype)
+
+    @property
     def _has_overlay(self) -> bool:
         return self.is_dynamic and code_type_named(self.dtype).is_integer
 
@@ -142,9 +147,9 @@ class CompressedTensorsQuantizedCacheConfig:
 
     def _schemes(self, layer: int) -> tuple[Scheme, Scheme]:
         """The schemes of one layer's keys and values."""
-        code_type = code_type_named(self.dtype)
+        code_type, value_type = self._code_types
         if self.key_scales is None or self.value_scales is None:
-            return Scheme(code_type), Scheme(code_type_named(self.value_dtype or self.dtype))
+            return Scheme(code_type), Scheme(value_type)
         if layer >= len(self.key_scales) or not self.key_scales[layer]:
             raise ValueError(
                 f"The cache config has no scales for layer {layer}: it was made for another model. "

@@ -36,6 +36,10 @@ class CodeType:
     def bytes_for(self, codes: int) -> int:
         return -(-codes * self.bits // 8)
 
+    def token_bytes(self, width: int, is_dynamic: bool) -> int:
+        """One head's key or value, with its word from `pack_token_scales` if it has one."""
+        return self.bytes_for(width) + 4 * is_dynamic
+
 
 INT8 = CodeType("int8", 0, torch.int8, -128.0, 127.0)
 E4M3 = CodeType("fp8", 1, torch.float8_e4m3fn, -448.0, 448.0)
@@ -71,7 +75,7 @@ class Scheme:
 
     def rotation(self, width: int) -> int:
         """How many channels `rotate` mixes. It evens out a token's channels, which helps only evenly spaced codes."""
-        return min(width & -width, MAX_ROTATION) if self.scales is None and self.code_type.is_integer else 1
+        return rotation_size(width) if self.scales is None and self.code_type.is_integer else 1
 
 
 def encode(states: Tensor, scale: Tensor, zero: Tensor, code_type: CodeType) -> Tensor:
@@ -85,6 +89,11 @@ def encode(states: Tensor, scale: Tensor, zero: Tensor, code_type: CodeType) -> 
 
 def decode(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return (codes.to(scale.dtype) - zero) * scale
+
+
+def rotation_size(width: int) -> int:
+    """The largest power of two that divides `width`, up to `MAX_ROTATION`."""
+    return min(width & -width, MAX_ROTATION)
 
 
 def rotate(states: Tensor, size: int) -> Tensor:

@@ -53,7 +53,7 @@ class Figures:
 
 
 def calls(target: str, code: str, scales: str, width: int = 128, extras: bool = False) -> Iterator[tuple[str, Call]]:
-    """The launches of one decode step at Llama-3.1-8B's shape. `extras` turns on every optional branch."""
+    """The launches of one decode step at Llama-3.1-8B's shape. `extras` swaps the overlay for other options."""
     gpu, multiprocessors = TARGETS[target]
     device = Device(multiprocessors, conversion_for(gpu.arch if gpu.backend == "cuda" else None), gpu.warp_size)
     scheme = Scheme(STORED_TYPES[code], None if scales == "dynamic" else (1.0,))

@@ -165,7 +165,7 @@ class GrowingLayer(CacheLayerMixin):
         if self._store is None:
             return 0, 0
         store = self._store
-        per_token = sum(plane.code_type.bytes_for(plane.width) + 4 * plane.is_dynamic for plane in store[:2])
+        per_token = sum(plane.code_type.token_bytes(plane.width, plane.is_dynamic) for plane in store[:2])
         allocated = sum(tensor.untyped_storage().nbytes() for tensor in store.tensors())
         tokens, overlay_bytes = self.held_span().columns, sum(tensor.nbytes for tensor in store.overlay or ())
         return allocated, tokens and store.pages * store.heads * tokens * per_token + overlay_bytes
@@ -215,12 +215,13 @@ class GrowingLayer(CacheLayerMixin):
             return ops.dequantize(store, span, (keys, values))
         if is_first:
             ops.append(store, span, keys, values)
-            spare = span.columns - keys.shape[2]
+            tokens = keys.shape[2]
+            spare = span.columns - tokens
             if spare > 0:
                 keys, values = (torch.nn.functional.pad(states, (0, 0, 0, spare)) for states in (keys, values))
             keys, values = keys.contiguous(), values.contiguous()
             if store.overlay is not None and not in_graph:
-                self._unfitted_prompt = span.columns - max(spare, 0)
+                self._unfitted_prompt = tokens
                 wait_for_attention(keys, values, self._fit_to_prompt)
             return keys, values
         history = History(store, span, self.ledger, in_graph)

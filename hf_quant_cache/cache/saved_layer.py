@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..formats import INT4, MODEL_DTYPES, CodeType, code_type_named, pack_token_scales, unpack_token_scales
+from ..formats import INT4, MODEL_DTYPES, CodeType, pack_token_scales, unpack_token_scales
 from ..ops import Store, overlay
 from ..ops.reference import Tokens, pack_nibbles, unpack_nibbles
 from ..ops.store import CENTRE_ROW, FIRST_TOKENS, RECENT_TOKENS
@@ -44,11 +44,11 @@ def describe(layer: GrowingLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def restore(layer: GrowingLayer, config: Config, description: dict[str, Any], read: Reader, version: int) -> None:
     """Version 1 had no int4, rotation or overlay. Its layers go on unrotated."""
-    code_types = code_type_named(config.dtype), code_type_named(config.value_dtype or config.dtype)
     widths, rotations = ([None] * 2, [1, 1]) if version == 1 else (description["widths"], description["rotations"])
     has_overlay = version > 1 and config._has_overlay
     keys, values = (
-        _tokens(read, *side, config.is_dynamic, has_overlay) for side in zip(_SIDES, code_types, widths, strict=True)
+        _tokens(read, *side, config.is_dynamic, has_overlay)
+        for side in zip(_SIDES, config._code_types, widths, strict=True)
     )
     if keys.codes.shape[:3] != values.codes.shape[:3]:
         raise ValueError("a layer's keys and values differ in shape")

@@ -9,11 +9,9 @@ from ..checkpoint.files import MODEL_CONFIG
 from ..checkpoint.geometry import read_geometry, text_section
 from ..checkpoint.vllm import vllm_objection
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..formats import code_type_named
 from ..texts.tables import printable, table
 
 FORMAT_VERSION = 1
-_DYNAMIC_SCALE_BYTES = 4
 _COLUMNS = ("key_scales", "value_scales", "key_zero_points", "value_zero_points")
 
 
@@ -64,15 +62,14 @@ def _bytes_per_token(files: CheckpointFiles, config: Config) -> dict[str, int] |
         return None
     shapes = list(filter(None, read_geometry(files, model_config).shapes))
     values = sum(shape.heads * (shape.key_width + shape.value_width) for shape in shapes)
-    scales = 2 * _DYNAMIC_SCALE_BYTES * sum(shape.heads for shape in shapes) if config.is_dynamic else 0
-    key_type, value_type = code_type_named(config.dtype), code_type_named(config.value_dtype or config.dtype)
-    codes = sum(
-        shape.heads * (key_type.bytes_for(shape.key_width) + value_type.bytes_for(shape.value_width))
+    quantized = sum(
+        shape.heads * code_type.token_bytes(width, config.is_dynamic)
         for shape in shapes
+        for code_type, width in zip(config._code_types, (shape.key_width, shape.value_width), strict=True)
     )
     sections = (model_config, text_section(model_config))
     dtype = next(filter(None, (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))), None)
-    return {"quantized": codes + scales, "unquantized": values * (2 if dtype in ("bfloat16", "float16") else 4)}
+    return {"quantized": quantized, "unquantized": values * (2 if dtype in ("bfloat16", "float16") else 4)}
 
 
 def _as_text(facts: dict[str, Any]) -> str:

@@ -12,8 +12,6 @@ from ..formats import Scheme
 from ..ops.overlay import bytes_per_head
 from .peers import Peer
 
-_DYNAMIC_SCALE_BYTES = 4
-
 
 @dataclass
 class _Tally:
@@ -87,7 +85,7 @@ def _new_tally(scheme: Scheme | Peer | None, states: Tensor) -> _Tally:
     code_type = scheme.code_type
     if scheme.scales is None:
         overlay = bytes_per_head(code_type, width) if code_type.is_integer else 0
-        return _Tally(None, clipped, width, code_type.bytes_for(width) + _DYNAMIC_SCALE_BYTES, overlay)
+        return _Tally(None, clipped, width, code_type.token_bytes(width, is_dynamic=True), overlay)
     # Up to half a step past the last code, a value is merely rounded.
     step = (
         1 if code_type.is_integer else 2 ** math.floor(math.log2(code_type.highest)) * torch.finfo(code_type.dtype).eps
@@ -97,7 +95,7 @@ def _new_tally(scheme: Scheme | Peer | None, states: Tensor) -> _Tally:
         for numbers in (scheme.scales, scheme.zero_points or (0.0,))
     )
     limits = (code_type.lowest - step / 2 - zero) * scale, (code_type.highest + step / 2 - zero) * scale
-    return _Tally(limits, clipped, width, code_type.bytes_for(width))
+    return _Tally(limits, clipped, width, code_type.token_bytes(width, is_dynamic=False))
 
 
 def _shares(tally: _Tally | None) -> tuple[float, ...]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..formats import MAX_ROTATION, hadamard
+from ..formats import hadamard, rotation_size
 
 _BLOCK = 32
 
@@ -46,7 +46,7 @@ def _q4_0(blocks: Tensor) -> Tensor:
 
 def _in_rotated_blocks(round_trip: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     width = x.shape[-1]
-    size = min(width & -width, MAX_ROTATION)
+    size = rotation_size(width)
     rotated = torch.nn.functional.pad(hadamard(x, size) * size**-0.5, (0, -width % _BLOCK))
     rounded = round_trip(rotated.unflatten(-1, (-1, _BLOCK))).flatten(-2)[..., :width]
     return hadamard(rounded, size) * size**-0.5

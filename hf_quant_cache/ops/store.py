@@ -132,6 +132,9 @@ class Span(NamedTuple):
     table: Tensor | None = None  # int32 [batch, pages_per_sequence], contiguous
 
 
+NO_SPAN = Span(0, 0, 0, 0)  # For an operation that names its slots itself.
+
+
 def round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..store import Span, Store, empty_attention_output, empty_history, with_contiguous_rows
+from ..store import NO_SPAN, Span, Store, empty_attention_output, empty_history, with_contiguous_rows
 
 # After torch, so that both share one OpenMP runtime and its threads.
 _kernels = importlib.import_module(f"{__name__}._kernels")
-_NO_SPAN = Span(0, 0, 0, 0)
 
 
 def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
@@ -18,7 +17,7 @@ def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
 
 
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-    _kernels.scatter(_place(store, _NO_SPAN), _capsule(slots), _capsule(keys[None]), _capsule(values[None]))
+    _kernels.scatter(_place(store, NO_SPAN), _capsule(slots), _capsule(keys[None]), _capsule(values[None]))
 
 
 def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -4,12 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..store import Span, Store, with_contiguous_rows
+from ..store import NO_SPAN, Store, with_contiguous_rows
 from .addressing import TILE
 from .launch import Call, Device, describe, launch_options, layout_of
 from .transfer import store_tokens
 
-_NO_SPAN = Span(0, 0, 0, 0)
 _STRIDES = [f"{side}_{axis}_stride" for side in ("key", "value") for axis in ("token", "head")]
 
 
@@ -59,7 +58,7 @@ def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
 
 
 def scatter_call(device: Device, store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> Call:
-    layout, tokens = layout_of(store, _NO_SPAN, device), len(slots)
+    layout, tokens = layout_of(store, NO_SPAN, device), len(slots)
     keys, values = with_contiguous_rows(keys), with_contiguous_rows(values)
     block = 4 if tokens <= 128 else 16  # A decode step waits for one program, a prefill for all of them.
     planes = store.tensors()[:4]
