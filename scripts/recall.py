@@ -70,7 +70,7 @@ def found_facts(tokens: int, prompts: int, formats: list[str]) -> dict[str, set[
                 question = tokenizer(f" {fact} {code}", return_tensors="pt").input_ids
                 asked = copy.deepcopy(cache)
                 guesses = model(question[:, :-1], past_key_values=asked).logits.argmax(-1)
-                assert config is None or asked.stats().fused_calls
+                assert config is None or (asked.stats().fused_calls and asked.stats().backend == "cpu")
                 if torch.equal(guesses[:, -len(code) :], question[:, -len(code) :]):  # A token for each digit.
                     found[name].add((seed, fact))
     return found

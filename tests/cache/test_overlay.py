@@ -12,7 +12,7 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.evaluation.peers import PEERS
 
 from ..families import prompts, tiny_model
-from ..generation import OURS, cache_of, generate
+from ..generation import OURS, assert_ran, cache_of, generate
 
 pytestmark = pytest.mark.parametrize("code", ["int8", "int4"])
 
@@ -133,7 +133,9 @@ def test_a_prompt_that_is_still_held_does_not_keep_its_cache_alive(code):
 @pytest.mark.parametrize("attention", [None, "hf_quant_cache"])
 def test_generate_tells_every_layer_where_the_padding_ends(code, native, attention):
     model, inputs = tiny_model("Llama", attention, native.device), prompts(batch=2, padding=5, device=native.device)
-    for layer in cache_of(generate(model, inputs, OURS | {"dtype": code}, steps=2)).layers:
+    cache = cache_of(generate(model, inputs, OURS | {"dtype": code}, steps=2))
+    assert_ran(cache, native)
+    for layer in cache.layers:
         assert layer.resident_store().overlay.marks[:, 0, 0].tolist() == inputs["attention_mask"].argmax(1).tolist()
 
 
