@@ -1,43 +1,106 @@
-"""Output appears whole or not at all."""
+"""Output appears whole or not at all, and takes the place of nothing but its own files.
+
+It is built in a scratch folder, as `new`. To enter a folder that exists, the files that it replaces move to `old`,
+`new` becomes `ready`, and its files move in. Whenever that is cut short, `_settle` can finish it or take it back.
+"""
 
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .files import MODEL_CONFIG
+
+_ANY_SCRATCH = ".staging-"  # Those of older releases can hold a user's files, so they are ignored and left.
+_SCRATCH = f"{_ANY_SCRATCH}hf-quant-cache-"
+
+
+def is_empty(folder: Path) -> bool:
+    return all(path.name.startswith(_ANY_SCRATCH) for path in folder.iterdir())
 
 
 def check_writable(target: Path, overwrite: bool) -> None:
-    """An empty folder counts as free."""
-    if not overwrite and target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ValueError(f"{target} already exists. To replace it, pass `overwrite=True` (`--overwrite`).")
+    """An empty folder counts as free. What a killed write left is cleared first."""
     inside = [target] if target.is_dir() else []
     nearest = next(folder for folder in (*inside, *target.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"Cannot write {target}: {nearest} is not a folder that you may write to.")
+    for scratch in nearest.glob(f"{_SCRATCH}*"):
+        # A live writer holds the lock, and makes `old` only after taking it.
+        if os.path.isdir(scratch / "old") and not scratch.is_symlink():
+            with suppress(Timeout), _settling(scratch):
+                pass
+    if not overwrite and os.path.lexists(target) and not (target.is_dir() and is_empty(target)):
+        raise ValueError(f"{target} already exists. To replace it, pass `overwrite=True` (`--overwrite`).")
 
 
 @contextmanager
-def staged(target: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields a path at which to build a file or a folder. It takes the place of `target` if the block succeeds."""
+def staged(target: Path, overwrite: bool, stale: Iterable[str] = ()) -> Iterator[Path]:
+    """Yields a path at which to build a file or a folder, which becomes `target` if the block succeeds.
+
+    A folder that exists keeps all its files but those of the same names and those that match a `stale` pattern.
+    """
     check_writable(target, overwrite)
     # An existing folder stays and its contents change: it may be a mount point, or someone's working folder.
     is_folder = target.is_dir()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=target if is_folder else target.parent) as name:
-        scratch = Path(name)
+    scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=target if is_folder else target.parent))
+    with _settling(scratch):
         new, old = scratch / f"new{target.suffix}", scratch / "old"
+        old.mkdir()
         yield new
+        check_writable(target, overwrite)
         if not is_folder:
-            check_writable(target, overwrite)
             new.replace(target)
             return
-        old.mkdir()
-        moves = [(path, old / path.name) for path in target.iterdir() if path.name != scratch.name]
-        if moves:
-            check_writable(target, overwrite)
-        with ExitStack() as undo:
-            for origin, destination in moves + [(path, target / path.name) for path in new.iterdir()]:
-                origin.rename(destination)
-                undo.callback(destination.rename, origin)
-            undo.pop_all()
+        names = _files_in(new)
+        for name in names:
+            _check_replaceable(target, name)
+        names += [path.relative_to(target) for pattern in stale for path in target.glob(pattern) if not path.is_dir()]
+        # Without its config nothing loads the folder, so that is the first file to leave and the last to arrive.
+        for name in sorted(set(names), key=lambda name: name != Path(MODEL_CONFIG)):
+            if os.path.lexists(target / name):
+                _move(target / name, old / name)
+        new.rename(scratch / "ready")
+
+
+@contextmanager
+def _settling(scratch: Path) -> Iterator[None]:
+    with FileLock(scratch / "lock", blocking=False):
+        try:
+            yield
+        finally:
+            _settle(scratch)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _settle(scratch: Path) -> None:
+    """Moves the new files in if the old ones are all out, and the old ones back if not."""
+    kept = scratch / "ready" if (scratch / "ready").exists() else scratch / "old"
+    for name in sorted(_files_in(kept), key=lambda name: name == Path(MODEL_CONFIG)):
+        if not os.path.lexists(scratch.parent / name):  # Someone may have put a file there since.
+            _move(kept / name, scratch.parent / name)
+    shutil.rmtree(scratch, ignore_errors=True)  # Windows keeps the lock file until it is released.
+
+
+def _check_replaceable(folder: Path, name: Path) -> None:
+    if (folder / name).is_dir():
+        raise ValueError(f"{folder / name} is a folder, where a file has to go. Move it, or choose another output.")
+    for path in (folder / parent for parent in name.parents[:-1]):
+        if path.is_symlink() or path.is_file():
+            raise ValueError(
+                f"{path} is a file or a link, where a folder has to go. Move it, or choose another output."
+            )
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
+def _move(origin: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    origin.rename(destination)

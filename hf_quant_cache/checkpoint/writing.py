@@ -15,13 +15,27 @@ from .export import Export
 from .files import MODEL_CONFIG, OWN_FILE, VLLM_FILE, WEIGHTS, WEIGHTS_INDEX, CheckpointFiles
 from .producers import MODELOPT_CONFIG
 from .scale_files import own_file_content
-from .staging import check_writable, staged
+from .staging import check_writable, is_empty, staged
 
 SCALES_SHARD = "kv_scales.safetensors"
 # Tokenizers, chat templates, the model's own code, its card and its licence. No other format's weights.
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
 _COMPANION_FOLDERS = ("additional_chat_templates",)
 _SUPERSEDED = (OWN_FILE, VLLM_FILE, MODELOPT_CONFIG)
+# What an earlier output may hold that a reader would take in place of the new weights or scales.
+_STALE = (OWN_FILE, SCALES_SHARD, WEIGHTS, WEIGHTS_INDEX, "model-[0-9]*-of-[0-9]*.safetensors")
+# transformers loads these with a model. Left from an earlier output, they may be the user's, or another model's.
+_LOADED_TOO = (
+    "adapter_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+)
 
 
 def check_destination(folder: Path, overwrite: bool, source: CheckpointFiles | None = None) -> None:
@@ -36,8 +50,17 @@ def check_destination(folder: Path, overwrite: bool, source: CheckpointFiles | N
     if source.folder is not None:
         protect_source(source.folder, folder)
     check_writable(folder, overwrite)
-    if folder.is_dir() and any(folder.iterdir()) and not (folder / MODEL_CONFIG).exists():
+    if folder.is_dir() and not is_empty(folder) and not _holds_checkpoint(folder):
         raise ValueError(f"{folder} is not a checkpoint, so it is not replaced. Choose a new or an empty folder.")
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    """Many programs have a config.json."""
+    try:
+        config = CheckpointFiles(folder).json(MODEL_CONFIG) or {}
+    except ValueError:
+        return False
+    return "model_type" in config or "quantization_config" in config
 
 
 def write_scales(fields: dict[str, Any], folder: Path, overwrite: bool) -> None:
@@ -53,7 +76,7 @@ def write_checkpoint(fields: dict[str, Any], source: CheckpointFiles, folder: Pa
     shards = sorted(set(source.weight_map.values()))
     origin = source.download([*_COMPANIONS, *(f"{name}/*" for name in _COMPANION_FOLDERS), *shards])
     protect_source(origin, folder)
-    with staged(folder, overwrite) as output:
+    with staged(folder, overwrite, _STALE) as output:
         output.mkdir()
         _copy_companions(origin, output)
         _write_json(config, output / MODEL_CONFIG)
@@ -63,6 +86,13 @@ def write_checkpoint(fields: dict[str, Any], source: CheckpointFiles, folder: Pa
             _write_shards(source, origin, output, export.old_scales, scales)
         for shard in output.rglob("*.safetensors"):  # safetensors makes its files readable by their owner alone.
             shutil.copymode(output / MODEL_CONFIG, shard)
+        left = [name for name in _LOADED_TOO if (folder / name).exists() and not (output / name).exists()]
+    if left:
+        warnings.warn(
+            f"{folder} still holds {', '.join(left)}, which the new checkpoint did not bring and transformers will "
+            "load with it. Delete what belongs to another model.",
+            stacklevel=3,
+        )
     if export.warning:
         warnings.warn(export.warning, stacklevel=3)
 

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True, help="where to write")
     parser.add_argument("--scales-only", action="store_true", help="write the scales without the weights")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier output")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier output's files, and no others")
     parser.add_argument("--dtype", choices=CODE_TYPES, default="fp8", help="the cache's codes (default: %(default)s)")
     parser.add_argument(
         "--strategy",
