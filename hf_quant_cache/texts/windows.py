@@ -11,6 +11,9 @@ from transformers import PreTrainedModel
 
 from .reading import Chat
 
+_CHARACTERS_PER_TOKEN = 8  # A generous first guess.
+_SHORTEST_CUT = 4096
+
 
 def check_positive(**numbers: int | None) -> None:
     for name, number in numbers.items():
@@ -30,7 +33,7 @@ def token_windows(texts: Iterable[str | Chat], tokenizer: Any, length: int, max_
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A multimodal processor wraps one.
     count = 0
     for text in texts:
-        ids = _token_ids(text, tokenizer)
+        ids = _token_ids(text, tokenizer, max_tokens and max_tokens - count)
         # Models that expect a BOS token fall apart without it, so each window gets its own.
         prefix = ids[:1] if len(ids) > 1 and ids[0] == tokenizer.bos_token_id else []
         for start in range(len(prefix), len(ids), length - len(prefix)):
@@ -50,13 +53,30 @@ def in_batches(windows: Iterable[Tensor], max_count: int) -> Iterator[Tensor]:
             yield torch.stack(batch)
 
 
-def _token_ids(text: str | Chat, tokenizer: Any) -> list[int]:
-    if isinstance(text, str):
-        return tokenizer(text, verbose=False)["input_ids"]
+def _token_ids(text: str | Chat, tokenizer: Any, needed: int | None) -> list[int]:
+    """All of the text's tokens, or a list that starts with its first `needed`.
+
+    A cut changes the tokens next to it, so a beginning counts only if twice as much text starts with the same tokens.
+    """
+    is_plain = isinstance(text, str)
+    characters = text if isinstance(text, str) else _rendered(text, tokenizer)
+    cut = len(characters) if needed is None else max(_SHORTEST_CUT, needed * _CHARACTERS_PER_TOKEN)
+    earlier: list[int] = []
+    while True:
+        ids = tokenizer(characters[:cut], add_special_tokens=is_plain, verbose=False)["input_ids"]
+        if (
+            needed is None
+            or cut >= len(characters)
+            or (needed < len(earlier) < len(ids) and earlier[:needed] == ids[:needed])
+        ):
+            return ids
+        earlier, cut = ids, 2 * cut
+
+
+def _rendered(text: Chat, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         raise ValueError("The texts hold chat messages, but this tokenizer has no chat template. Pass plain texts.")
     try:
-        rendered = tokenizer.apply_chat_template(text, tokenize=False)
+        return tokenizer.apply_chat_template(text, tokenize=False)
     except (TemplateError, TypeError) as error:
         raise ValueError(f"The model's chat template refuses the chat {str(text)[:100]}: {error}") from error
-    return tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]

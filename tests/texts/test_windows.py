@@ -41,3 +41,29 @@ def test_a_chat_that_cannot_be_rendered(template, cause):
 def test_only_windows_of_one_length_share_a_batch():
     batches = in_batches([torch.zeros(length) for length in (4, 4, 4, 2, 4)], 2)
     assert [tuple(batch.shape) for batch in batches] == [(2, 4), (1, 4), (1, 2), (1, 4)]
+
+
+class Measured:
+    """A tokenizer that notes the longest text that it was given."""
+
+    def __init__(self, tokenizer):
+        self._tokenizer, self.longest = tokenizer, 0
+
+    def __call__(self, text, **options):
+        self.longest = max(self.longest, len(text))
+        return self._tokenizer(text, **options)
+
+    def __getattr__(self, name):
+        return getattr(self._tokenizer, name)
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+@pytest.mark.parametrize("gap", [1, 36, 200])  # With 36 spaces, the first cut splits the 106th word.
+def test_a_long_text_is_tokenized_only_in_part_and_to_the_same_tokens(as_chat, gap):
+    text = (" " * gap).join(f"w{10 + index % 7}" for index in range(9000 if gap == 1 else 900))
+    texts = [[{"role": "user", "content": text}] if as_chat else text]
+    whole = windows(texts, 512, adds_bos=True)[0]
+    for max_tokens in (1, 106, 107, 108):
+        tokenizer = Measured(tiny_tokenizer(True))
+        assert torch.cat(list(token_windows(texts, tokenizer, 512, max_tokens))).tolist() == whole[:max_tokens]
+        assert tokenizer.longest < len(text) / 2
