@@ -7,14 +7,25 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "hf_quant_cache"
-LAYERS = ["formats", "ops", "config", "cache", "integration", "bench", "cli"]
+KERNEL_LAYERS = ["formats", "ops", "storage"]
+# From the bottom up. A new package or module has to be given its place here.
+LAYERS = [
+    *KERNEL_LAYERS,
+    *("_compat", "layer_specs", "checkpoint", "config", "cache", "integration", "linears", "serving"),
+    *("texts", "calibration", "evaluation", "bench", "__init__", "cli", "__main__"),
+]
+
+
+def layer_of(file):
+    return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+PRESENT = sorted(set(map(layer_of, PACKAGE.rglob("*.py"))))
 
 
 def imports_of(layer):
     """Every module that a layer's files import, also inside functions, as a tuple of names."""
-    files = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
-    assert files
-    for file in files:
+    for file in (file for file in PACKAGE.rglob("*.py") if layer_of(file) == layer):
         package = ".".join(file.relative_to(PACKAGE.parent).parts[:-1])
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
@@ -24,14 +35,21 @@ def imports_of(layer):
                 yield from ((*module.split("."), alias.name) for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", ["formats", "ops"])
+def layers_imported_by(layer):
+    """A name that is no layer comes from the package's `__init__`."""
+    own = (name[1:] for name in imports_of(layer) if name[0] == PACKAGE.name)
+    return {name[0] if name and name[0] in PRESENT else "__init__" for name in own}
+
+
+def test_every_package_and_module_has_its_place():
+    assert {"ops", "cli"} <= set(PRESENT) <= set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", [layer for layer in PRESENT if layer in KERNEL_LAYERS])
 def test_the_kernels_know_nothing_of_transformers(layer):
-    imported = list(imports_of(layer))
-    assert not {name[0] for name in imported} & {"transformers", "compressed_tensors"}
-    assert {name[1] for name in imported if name[0] == PACKAGE.name} <= {"formats", "ops"}
+    assert not {name[0] for name in imports_of(layer)} & {"transformers", "compressed_tensors"}
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", PRESENT)
 def test_no_layer_imports_one_above_it(layer):
-    own = {name[1] for name in imports_of(layer) if name[0] == PACKAGE.name}
-    assert not own & set(LAYERS[LAYERS.index(layer) + 1 :])
+    assert layers_imported_by(layer) <= set(LAYERS[: LAYERS.index(layer) + 1])
