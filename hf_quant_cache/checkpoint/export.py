@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats import CODE_TYPES
 from .files import MODEL_CONFIG, CheckpointFiles
 from .geometry import read_geometry, text_section
-from .producers import LLM_COMPRESSOR, attention_group, key_rotation
+from .producers import LLM_COMPRESSOR, OWN_SIGNATURE, attention_group, key_rotation
 from .tensor_names import attention_modules
 
 _SCALES_ALONE = "Save the scales alone instead."
@@ -96,7 +96,7 @@ class Export:
         # compressed-tensors fails to load a model whose config leaves this out, as OPT's does.
         if self.warning is None:
             text_section(config).setdefault("num_key_value_heads", next(filter(None, self._shapes)).heads)
-        return config | {"quantization_config": section}
+        return config | {"quantization_config": section | OWN_SIGNATURE}
 
 
 def _existing_quantization(config: dict[str, Any], source: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The shape of a model's cache, as far as its config.json tells."""
 
 import copy
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,10 @@ from .files import MODEL_CONFIG, CheckpointFiles
 
 MAX_LAYERS = 4096
 _LAYER_COUNT_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+# These keep an index beside plain keys and values. transformers 5.17 has the other names for the first.
+_INDEXED_KINDS = ("indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention", "minimax_m3_sparse")
+# transformers' kinds, and the names that models with their own code give them.
+_KINDS_WITHOUT_KEYS = re.compile(r"linear|conv|mamba|recurrent|moe|mlp|dummy")
 
 
 class LayerShape(NamedTuple):
@@ -42,9 +47,9 @@ def read_geometry(files: CheckpointFiles, config: dict[str, Any], trust_remote_c
         text_config = model_config.get_text_config(decoder=True)
         specs = layer_specs(model_config)
         # Some releases leave layers that share another's keys out of the specs.
-        stores = [spec.has_attention for spec in specs] + [False] * (text_config.num_hidden_layers - len(specs))
-        per_layer = getattr(text_config, "per_layer_config", None) or [text_config] * len(stores)
-        return Geometry(tuple(_shape(per_layer[i]) if stored else None for i, stored in enumerate(stores)), specs)
+        kinds = [spec.kind for spec in specs] + ["dummy"] * (text_config.num_hidden_layers - len(specs))
+        per_layer = getattr(text_config, "per_layer_config", None) or [text_config] * len(kinds)
+        return Geometry(_shapes(kinds, per_layer), specs)
     except Exception as error:  # Config classes raise whatever their own arithmetic and validation run into.
         raise ValueError(f"{MODEL_CONFIG} in {files.source} does not describe a model's attention: {error}") from error
 
@@ -62,14 +67,32 @@ def _geometry_of_unknown_model(section: dict[str, Any]) -> Geometry:
     if count is None:
         raise ValueError("it has no `num_hidden_layers`")
     kinds = section.get("layer_types") or ["full_attention"] * count
-    shape = _shape(type("Section", (), section))
-    return Geometry(tuple(shape if LayerSpec(kind).has_attention else None for kind in kinds), None)
+    return Geometry(_shapes(kinds, [type("Section", (), section)] * len(kinds)), None)
 
 
-def _shape(config: Any) -> LayerShape:
+def _shapes(kinds: list[str], configs: Any) -> tuple[LayerShape | None, ...]:
+    shapes = tuple(_shape(configs[i], kind) if _stores_keys(kind) else None for i, kind in enumerate(kinds))
+    if not any(shapes):
+        raise ValueError("none of its layers stores keys and values")
+    return shapes
+
+
+def _stores_keys(kind: str) -> bool:
+    """Never a guess: a layer that is wrongly taken to have no keys loses its scales."""
+    if LayerSpec(kind).has_attention or kind in ("attention", *_INDEXED_KINDS):
+        return True
+    if _KINDS_WITHOUT_KEYS.match(kind):
+        return False
+    raise ValueError(f"this release does not know how layers of type {kind!r} store keys and values")
+
+
+def _shape(config: Any, kind: str) -> LayerShape:
     def first(*names: str) -> Any:
         return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
+    if kind == "deepseek_sparse_attention":  # Under this name, transformers expands the latents before it caches them.
+        key_width = config.qk_nope_head_dim + config.qk_rope_head_dim
+        return LayerShape(config.num_attention_heads, key_width, config.v_head_dim)
     if first("kv_lora_rank"):  # Latent attention caches one compressed key and one rotary key for all heads.
         return LayerShape(1, config.kv_lora_rank, config.qk_rope_head_dim)
     query_heads = config.num_attention_heads

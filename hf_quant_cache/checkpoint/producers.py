@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+OWN_SIGNATURE = {"producer": {"name": "hf-quant-cache"}}  # In the form that ModelOpt uses, which engines expect there.
 
 Section = Mapping[str, Any]
 
@@ -64,10 +65,16 @@ def key_rotation(section: Section) -> str | None:
     return None
 
 
+def _scheme(section: Section, key: str) -> Any:
+    """Some tools spell out that there is none."""
+    scheme = section.get(key)
+    return None if isinstance(scheme, str) and scheme.strip().lower() in ("none", "null", "no_quant") else scheme
+
+
 def _compressed_tensors(section: Section) -> Declaration | None:
     # compressed-tensors lets an attention group override the cache's own scheme.
     group = attention_group(section)
-    if not (scheme := group["input_activations"] if group else section.get("kv_cache_scheme")):
+    if not (scheme := group["input_activations"] if group else _scheme(section, "kv_cache_scheme")):
         return None
     kind, bits = str(scheme.get("type", "int")).lower(), scheme.get("num_bits", 8)
     return Declaration(
@@ -80,16 +87,20 @@ def _compressed_tensors(section: Section) -> Declaration | None:
     )
 
 
+def _own(section: Section) -> Declaration | None:
+    return _compressed_tensors(section) if section.get("producer") == OWN_SIGNATURE["producer"] else None
+
+
 def _modelopt(section: Section) -> Declaration | None:
     section = section.get("quantization", section)
-    algorithm = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
+    algorithm = _scheme(section, "kv_cache_quant_algo") or _scheme(section, "kv_cache_scheme")
     if isinstance(algorithm, str):
         return Declaration("fp8" if algorithm.upper() == "FP8" else algorithm)
     return _compressed_tensors(section)
 
 
 def _autofp8(section: Section) -> Declaration | None:
-    scheme = section.get("kv_cache_scheme")
+    scheme = _scheme(section, "kv_cache_scheme")
     return Declaration("fp8", dynamic=scheme == "dynamic") if scheme else None
 
 
@@ -130,6 +141,7 @@ LLM_COMPRESSOR = Producer(
     "llm-compressor", "quantization_config", "compressed-tensors", _compressed_tensors, _CURRENT_LAYOUTS
 )
 PRODUCERS = (
+    Producer("hf-quant-cache", "quantization_config", "compressed-tensors", _own, _CURRENT_LAYOUTS),
     LLM_COMPRESSOR,
     Producer("compressed-tensors 0.5/0.6", "compression_config", None, _compressed_tensors, _OUTPUT_LAYOUTS),
     Producer("AutoFP8", "quantization_config", "fp8", _autofp8, _OUTPUT_LAYOUTS),

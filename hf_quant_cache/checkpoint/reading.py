@@ -12,7 +12,7 @@ from ..formats import CODE_TYPES
 from .files import MODEL_CONFIG, OWN_FILE, VLLM_FILE, CheckpointFiles
 from .geometry import Geometry, read_geometry, text_section
 from .producers import Declaration, Layout, Producer, find_declaration
-from .scale_files import own_file_fields, vllm_file_fields
+from .scale_files import own_file_fields, vllm_file_dtype, vllm_file_fields
 from .tensor_names import attention_modules
 
 _WAY_OUT = (
@@ -58,14 +58,26 @@ def declared_scheme(files: CheckpointFiles, config: dict[str, Any]) -> tuple[Pro
     )
 
 
-def declares_kv_scheme(model_config: PreTrainedConfig) -> bool:
-    """Whether a loaded model's checkpoint declares a KV scheme, be it one that we can honour or not."""
+def stored_dtype(files: CheckpointFiles) -> str | None:
+    """The dtype of the scheme that `read_scheme` would choose, even if its scales are missing or unusable."""
+    if (own := files.json(OWN_FILE)) is not None:
+        return own.get("dtype")
+    if (config := files.json(MODEL_CONFIG)) is not None and (found := declared_scheme(files, config)):
+        return found[1].dtype
+    return None if (vllm := files.json(VLLM_FILE)) is None else vllm_file_dtype(vllm)
 
+
+def loaded_declaration(model_config: PreTrainedConfig) -> Declaration | None:
     def section_named(name: str) -> Any:
         section = getattr(model_config, name, None) or getattr(model_config.get_text_config(decoder=True), name, None)
         return section.to_dict() if section is not None and hasattr(section, "to_dict") else section
 
-    if find_declaration(section_named):
+    return found[1] if (found := find_declaration(section_named)) else None
+
+
+def declares_kv_scheme(model_config: PreTrainedConfig) -> bool:
+    """Whether a loaded model's checkpoint declares a KV scheme, be it one that we can honour or not."""
+    if loaded_declaration(model_config):
         return True
     # Loading with `dequantize=True` deletes the declaration, and transformers 5.17 loads every checkpoint with plain
     # weights that way. The files that the model came from still have it.
@@ -165,7 +177,7 @@ def _dynamic_difference(declaration: Declaration, geometry: Geometry) -> str | N
         return None
     zero_point = {True: "no zero point", False: "a zero point"}
     return (
-        f"The checkpoint asks for dynamic {declaration.dtype} scales per {declaration.strategy} with "
+        f"The checkpoint asks for dynamic {declaration.dtype} scales per {declaration.strategy!r} with "
         f"{zero_point[declaration.symmetric]}. This cache fits them per token and head with {zero_point[symmetric]}, "
         "so its results differ slightly from compressed-tensors' own."
     )

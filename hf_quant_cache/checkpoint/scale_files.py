@@ -24,6 +24,11 @@ def own_file_fields(content: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in content.items() if key != "format_version"}
 
 
+def vllm_file_dtype(content: dict[str, Any]) -> str | None:
+    section = content.get("kv_cache")
+    return _VLLM_DTYPES.get(str(section.get("dtype"))) if isinstance(section, dict) else None
+
+
 def vllm_file_fields(content: dict[str, Any], geometry: Geometry | None) -> dict[str, Any]:
     """The file has one scale for each tensor-parallel rank and layer, which keys and values share."""
     try:

@@ -2,6 +2,11 @@
 
 from .producers import Declaration
 
+_PER_HEAD = (
+    "vLLM starts on per-head scales only on Hopper GPUs or later, and SGLang ignores them. "
+    "For other GPUs or for SGLang, calibrate with `--strategy tensor`."
+)
+
 
 def vllm_objection(declaration: Declaration | None) -> str | None:
     """Why vLLM would refuse or ignore the scales, or None if it takes them."""
@@ -14,3 +19,9 @@ def vllm_objection(declaration: Declaration | None) -> str | None:
     if declaration.strategy not in ("tensor", "attn_head"):
         return f"it scales by 'tensor' or 'attn_head', not by {declaration.strategy!r}"
     return None
+
+
+def vllm_caveat(declaration: Declaration | None) -> str | None:
+    """What limits the use of scales that vLLM takes."""
+    is_per_head = declaration is not None and declaration.strategy == "attn_head"
+    return _PER_HEAD if is_per_head and vllm_objection(declaration) is None else None

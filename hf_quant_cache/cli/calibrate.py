@@ -1,11 +1,13 @@
 """Fit static KV scales to a model, and write a checkpoint that has them."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from ..calibration import METHODS, STRATEGIES, calibrate
-from ..checkpoint import CheckpointFiles
+from ..checkpoint import CheckpointFiles, read_scheme
 from ..checkpoint.export import Export, check_exportable
+from ..checkpoint.vllm import vllm_caveat
 from ..checkpoint.writing import check_destination
 from ..formats import CODE_TYPES
 from .models import add_model_arguments, load_model_and_tokenizer
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--strategy",
         choices=STRATEGIES,
         default="attn_head",
-        help="a scale per head or per layer (default: %(default)s)",
+        help="a scale per head or per layer; SGLang, and vLLM before Hopper, need tensor (default: %(default)s)",
     )
     parser.add_argument("--zero-points", action="store_true", help="fit zero points too")
     parser.add_argument(
@@ -59,3 +61,5 @@ def run(arguments: argparse.Namespace) -> None:
     config.save_pretrained(arguments.output, model, overwrite=arguments.overwrite, revision=arguments.revision)
     what = "scales" if arguments.scales_only else "scales and the model's weights"
     print(f"Wrote {arguments.dtype} {what} to {arguments.output}")
+    if caveat := vllm_caveat(read_scheme(CheckpointFiles(arguments.output)).declaration):
+        print(caveat, file=sys.stderr)

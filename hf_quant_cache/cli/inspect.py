@@ -7,7 +7,7 @@ from typing import Any
 from ..checkpoint import CheckpointFiles, read_scheme
 from ..checkpoint.files import MODEL_CONFIG
 from ..checkpoint.geometry import read_geometry, text_section
-from ..checkpoint.vllm import vllm_objection
+from ..checkpoint.vllm import vllm_caveat, vllm_objection
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..texts.tables import printable, table
 
@@ -32,7 +32,7 @@ def _facts(files: CheckpointFiles) -> dict[str, Any]:
     config = Config.from_dict(stored.fields)
     per_head = any(len(row) > 1 for row in config.key_scales or ())
     declared = stored.declaration
-    objection = vllm_objection(declared)
+    objection, caveat = vllm_objection(declared), vllm_caveat(declared)
     return {
         "format_version": FORMAT_VERSION,
         "producer": stored.producer,
@@ -47,7 +47,7 @@ def _facts(files: CheckpointFiles) -> dict[str, Any]:
         else "tensor",
         "symmetric": declared.symmetric if declared else _is_symmetric(config),
         "bytes_per_token": _bytes_per_token(files, config),
-        "vllm": {"accepted": objection is None, "reason": objection},
+        "vllm": {"accepted": objection is None, "reason": objection} | ({"caveat": caveat} if caveat else {}),
         "warning": stored.warning,
     } | {name: getattr(config, name) for name in _COLUMNS}
 
@@ -87,6 +87,7 @@ def _as_text(facts: dict[str, Any]) -> str:
         if sizes
         else f"unknown without the model's {MODEL_CONFIG}",
         "vLLM": "accepts it" if vllm["accepted"] else f"does not accept it: {vllm['reason']}",
+        "Caveat": vllm.get("caveat"),
         "Warning": facts["warning"],
     }
     lines = [f"{label:<17}{printable(text)}" for label, text in summary.items() if text]

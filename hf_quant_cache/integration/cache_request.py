@@ -1,13 +1,15 @@
 """What a `generate` call's `cache_config` asks for."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel
 
-from ..checkpoint import declares_kv_scheme
+from ..checkpoint import CheckpointFiles, declares_kv_scheme
+from ..checkpoint.reading import loaded_declaration, stored_dtype
 from ..config import BACKEND
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..layer_specs import layer_specs
@@ -16,6 +18,7 @@ _OPTIONS = ("fused_attention", "max_cache_len", "offloading")
 _CONFIG_KEYS = tuple(field.name for field in fields(Config))
 
 _checkpoint_configs: WeakKeyDictionary[PreTrainedModel, Config] = WeakKeyDictionary()
+_checkpoint_dtypes: WeakKeyDictionary[PreTrainedModel, str] = WeakKeyDictionary()
 
 
 def names_our_backend(cache_config: object) -> bool:
@@ -44,10 +47,26 @@ def resolve(model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | N
     options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
     if settings.keys() - {"backend", "dtype"}:
         return _fitted(Config.from_dict(settings), model), options
-    config = _checkpoint_config(model) if has_kv_scheme(model) else Config.dynamic("int8")
-    if settings.get("dtype", config.dtype) != config.dtype:  # A checkpoint's scales suit only its own dtype.
-        config = Config.dynamic(settings["dtype"])
-    return _fitted(config, model), options
+    # A checkpoint's scales suit only its own dtype. For any other they are not even read.
+    if has_kv_scheme(model) and ("dtype" not in settings or _checkpoint_dtype(model) in (None, settings["dtype"])):
+        config = _checkpoint_config(model)
+        if settings.get("dtype", config.dtype) == config.dtype:
+            return _fitted(config, model), options
+    return _fitted(Config.dynamic(settings.get("dtype", "int8")), model), options
+
+
+def _checkpoint_dtype(model: PreTrainedModel) -> str | None:
+    """None if neither the files nor the loaded config tell."""
+    if model not in _checkpoint_dtypes:
+        dtype = None
+        with suppress(OSError, ValueError):  # Reading the scales reports it, if they are needed.
+            revision = getattr(model.config, "_commit_hash", None)
+            dtype = stored_dtype(CheckpointFiles(model.config.name_or_path, revision=revision))
+        if dtype is None:
+            declaration = loaded_declaration(model.config)
+            return None if declaration is None else declaration.dtype
+        _checkpoint_dtypes[model] = dtype
+    return _checkpoint_dtypes[model]
 
 
 def _checkpoint_config(model: PreTrainedModel) -> Config:

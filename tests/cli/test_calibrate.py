@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache import calibrate
+from hf_quant_cache.cli import main
 
 from ..calibration.subjects import saved_model, some_texts, tiny_tokenizer
 from .running import error_of, output_of
@@ -28,7 +29,18 @@ def expected(texts, **options):
 def test_by_default_it_samples_text_and_writes_a_checkpoint_for_vllm(command, capsys):
     assert "to out" in output_of(capsys, *command, "--max-tokens", 64, "--max-length", 16)
     assert Config.from_pretrained("out") == expected(None, max_tokens=64, max_length=16)
-    assert json.loads(output_of(capsys, "inspect", "out", "--json"))["vllm"]["accepted"]
+    facts = json.loads(output_of(capsys, "inspect", "out", "--json"))
+    assert facts["producer"] == "hf-quant-cache"
+    assert facts["vllm"]["accepted"] and "Hopper" in facts["vllm"]["caveat"]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_told"),
+    [("", True), ("--strategy tensor", False), ("--dtype int8", False), ("--scales-only", False)],
+)
+def test_it_names_the_flag_for_other_gpus_where_that_would_help(command, capsys, options, is_told):
+    assert main([*map(str, command), "--max-tokens", "4", *options.split()]) == 0
+    assert ("--strategy tensor" in capsys.readouterr().err) == is_told
 
 
 def test_every_option_reaches_the_function(command, capsys, tmp_path):

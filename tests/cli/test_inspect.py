@@ -16,6 +16,8 @@ def test_text(tmp_path, capsys):
         "Scheme           fp8, static, per head, symmetric",
         "Bytes per token  128 quantized, 256 unquantized",
         "vLLM             accepts it",
+        "Caveat           vLLM starts on per-head scales only on Hopper GPUs or later, and SGLang ignores them. "
+        "For other GPUs or for SGLang, calibrate with `--strategy tensor`.",
         "",
         "Layer  Key scales  Value scales",
         "    0  0.5 0.25    3 0.75",
