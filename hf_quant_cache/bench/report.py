@@ -1,5 +1,6 @@
 """A benchmark's results as tables and a plot."""
 
+import json
 import platform
 import re
 from collections.abc import Callable, Sequence
@@ -50,6 +51,17 @@ def environment(device: torch.device) -> Row:
         "cpu": names[0] if names else platform.machine(),
         "threads": torch.get_num_threads(),
     } | {package: next((found.version for found in metadata.distributions(name=package)), None) for package in packages}
+
+
+def holds_results(file: Path) -> bool:
+    """Whether an earlier benchmark wrote this file."""
+    try:
+        return (
+            file.stat().st_size < 2**24
+            and {"cpu", "torch", "rounds"} <= json.loads(file.read_bytes())["environment"].keys()
+        )
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return False
 
 
 def plot_steps(rows: Sequence[Row], title: str, file: Path) -> None:

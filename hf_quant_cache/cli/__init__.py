@@ -2,10 +2,16 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
+from importlib.metadata import version
 from types import ModuleType
+from typing import Any
+
+import torch
 
 from . import bench, calibrate, evaluate, generate, inspect
+from .terminal import plain_output
 
 COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
@@ -17,18 +23,35 @@ COMMANDS: dict[str, ModuleType] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with plain_output():
+        try:
+            arguments = _parser().parse_args(argv)
+            COMMANDS[arguments.command].run(arguments)
+        except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError) as error:
+            print(f"hf-quant-cache: {' '.join(str(error).split())}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+        except Exception:  # The interpreter would print it with its escape codes.
+            traceback.print_exc()
+            return 1
+    return 0
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked: a checkout that is not installed has none."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(parser.prog, version("hf-quant-cache"))
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-quant-cache", description="An int8, fp8 and int4 KV cache for transformers."
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    arguments = parser.parse_args(argv)
-    try:
-        COMMANDS[arguments.command].run(arguments)
-    except (ValueError, OSError, ImportError, MemoryError) as error:
-        print(f"hf-quant-cache: {' '.join(str(error).split())}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return parser

@@ -1,7 +1,6 @@
 """Time decode steps beside transformers' caches, interleaved in one run."""
 
 import argparse
-import importlib
 import json
 import sys
 from collections.abc import Callable, Iterable
@@ -32,6 +31,11 @@ def _sizes(kind: Callable[..., Any], form: str) -> dict[str, Any]:
             raise argparse.ArgumentTypeError(f"expected {form}, got {text!r}") from None
 
     return {"type": parse, "metavar": form, "nargs": "+", "default": []}
+
+
+def _plot_file(text: str) -> Path:
+    """The file that matplotlib would write."""
+    return Path(text if Path(text).suffix else f"{text.rstrip('.')}.png")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-dtype", choices=MODEL_DTYPES[1:], help="default: bfloat16 on a GPU, float32 on a CPU")
     add_device_argument(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw step time against context")
+    parser.add_argument("--plot", type=_plot_file, metavar="FILE", help="draw step time against context")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace an existing plot, or a JSON file that holds something else"
+    )
     add_linear_arguments(parser)
 
 
@@ -145,10 +152,18 @@ def _check_outputs(arguments: argparse.Namespace, has_steps: bool) -> None:
     for file in (arguments.json, arguments.plot):
         if file and not file.parent.is_dir():
             raise ValueError(f"Cannot write {file}: there is no folder {file.parent}.")
+        if file and file.is_dir():
+            raise ValueError(f"Cannot write {file}: it is a folder.")
+        is_taken = file and file.is_file() and file.stat().st_size > 0
+        if is_taken and not arguments.overwrite and not (file is arguments.json and report.holds_results(file)):
+            raise ValueError(f"{file} already exists. To replace it, pass --overwrite.")
     if arguments.plot:
         if not has_steps:
             raise ValueError("--plot draws decode steps: add --decode.")
-        importlib.import_module("matplotlib")
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        if arguments.plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+            raise ValueError(f"--plot takes an image file, such as .png, .svg or .pdf, not {arguments.plot}.")
 
 
 def _installed(names: list[str], model_config: Any) -> list[str]:

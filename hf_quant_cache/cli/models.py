@@ -19,9 +19,12 @@ def positive_int(text: str) -> int:
 
 def device(text: str) -> torch.device:
     try:
-        return torch.empty(0, device=text).device
-    except (RuntimeError, AssertionError) as error:
-        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0]}") from error
+        probe = torch.ones(1, device=text)
+        (probe + probe).item()  # Some devices hold no data, or have no kernels in this build of torch.
+    except Exception as error:  # Each backend has its own way to be absent.
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {cause}") from error
+    return probe.device
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

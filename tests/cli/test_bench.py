@@ -39,6 +39,27 @@ def test_kernels_are_timed_beside_sdpa_and_a_copy(capsys, tmp_path):
 def test_bad_requests_stop_before_measuring(capsys, tmp_path):
     assert "no folder" in error_of(capsys, *TOY, "--json", tmp_path / "missing" / "results.json")
     assert "--decode" in error_of(capsys, *TOY, "--prefill", 8, "--plot", tmp_path / "steps.png")
+    assert "image file" in error_of(capsys, *TOY, "--plot", tmp_path / "steps.txt")
     with pytest.raises(SystemExit):
         main(["bench", "--decode", "8000"])
     assert "BATCHxCONTEXT" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "existing"),
+    [("--plot", "steps.png", "steps.png"), ("--plot", "steps", "steps.png"), ("--json", "a.json", "a.json")],
+)
+def test_a_users_file_is_replaced_only_when_asked(capsys, tmp_path, flag, name, existing):
+    (tmp_path / existing).write_bytes(mine := b'{"environment": {"cpu": 4}}')
+    command = (*TOY, "--decode", "1x8", "--caches", "dynamic", flag, tmp_path / name)
+    assert "--overwrite" in error_of(capsys, *command)
+    assert (tmp_path / existing).read_bytes() == mine
+    output_of(capsys, *command, "--overwrite")
+    assert (tmp_path / existing).read_bytes() != mine
+
+
+def test_an_empty_file_and_earlier_results_are_replaced(capsys, tmp_path):
+    (file := tmp_path / "results.json").touch()
+    for context in (8, 9):
+        output_of(capsys, *TOY, "--decode", f"1x{context}", "--caches", "dynamic", "--json", file)
+        assert json.loads(file.read_text())["decode"][0]["context"] == context
