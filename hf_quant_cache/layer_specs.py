@@ -9,17 +9,22 @@ from ._compat import layer_types_and_kwargs
 
 _WINDOWED_KINDS = {"sliding_attention", "chunked_attention", "hybrid_sliding"}
 _HYBRID_KINDS = {"hybrid", "hybrid_sliding"}
-_ATTENTION_KINDS = {"full_attention"} | _WINDOWED_KINDS | _HYBRID_KINDS
+_ATTENTION_KINDS = {"full_attention", "cross_attention"} | _WINDOWED_KINDS | _HYBRID_KINDS
 
 
 class LayerSpec(NamedTuple):
-    kind: str = "full_attention"  # One of transformers' `layer_types`.
+    kind: str = "full_attention"  # One of transformers' `layer_types`, or "cross_attention".
     window: int | None = None
     states: int = 1  # How many convolution and recurrent states a linear-attention layer keeps.
 
     @property
     def has_attention(self) -> bool:
         return self.kind in _ATTENTION_KINDS
+
+    @property
+    def is_cross_attention(self) -> bool:
+        """Whether the layer holds an image's states, whose number has nothing to do with the text's length."""
+        return self.kind == "cross_attention"
 
     @property
     def is_hybrid(self) -> bool:
@@ -38,11 +43,12 @@ class LayerSpec(NamedTuple):
 
 
 def layer_specs(model_config: PreTrainedConfig) -> tuple[LayerSpec, ...]:
+    crossing = getattr(model_config.get_text_config(decoder=True), "cross_attention_layers", None) or ()
     return tuple(
         LayerSpec(
-            kind,
+            "cross_attention" if index in crossing else kind,
             kwargs["sliding_window"] if kind in _WINDOWED_KINDS else None,
             kwargs.get("number_of_states", 1),
         )
-        for kind, kwargs in layer_types_and_kwargs(model_config)
+        for index, (kind, kwargs) in enumerate(layer_types_and_kwargs(model_config))
     )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, overload
 
 import torch
 from torch import Tensor
-from transformers import Cache, QuantizedCache
+from transformers import Cache, DynamicCache, QuantizedCache
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..config import CompressedTensorsQuantizedCacheConfig
@@ -28,7 +28,8 @@ class CacheStats:
     backend: str | None  # "triton", "cpu" or "reference"; joined by "+" when layers differ; None while empty.
 
 
-class CompressedTensorsCache(QuantizedCache):
+# Models and libraries test for a `DynamicCache` to tell one cache from a pair, or from one that they may not fill.
+class CompressedTensorsCache(QuantizedCache, DynamicCache):
     """A KV cache of int8, fp8 or int4 codes, which attention reads directly.
 
     Args:
@@ -40,6 +41,9 @@ class CompressedTensorsCache(QuantizedCache):
 
     # Called when a cache is built, so that the hooks which it needs are installed no earlier.
     _on_creation: ClassVar[list[Callable[[], None]]] = []
+
+    _model_fingerprint: str | None = None  # Of the model that computed the history, if that is known.
+    _is_from_file = False  # True from `load` until a model has been checked against the fingerprint.
 
     def __init__(
         self,
@@ -57,6 +61,11 @@ class CompressedTensorsCache(QuantizedCache):
         for spec in config.layers or ():
             self._add_layer(spec)
         for callback in self._on_creation:
+            callback()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ |= state
+        for callback in self._on_creation:  # Unpickling skips the constructor.
             callback()
 
     def update(
@@ -107,7 +116,10 @@ class CompressedTensorsCache(QuantizedCache):
 
     @property
     def is_compileable(self) -> bool:
-        return self._max_cache_len is not None and all(layer.is_compileable for layer in self.layers)
+        # Steps only read a cross-attention layer, so it need not be of fixed size.
+        return self._max_cache_len is not None and all(
+            layer.is_compileable or getattr(layer, "is_cross_attention", False) for layer in self.layers
+        )
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         if layer_idx >= len(self.layers) and self._max_cache_len is not None:
@@ -160,7 +172,7 @@ class CompressedTensorsCache(QuantizedCache):
         if not spec.has_attention:
             self.layers.append(spec.stock_layer_class()(number_of_states=spec.states))
             return
-        is_fixed = self._max_cache_len is not None
+        is_fixed = self._max_cache_len is not None and not spec.is_cross_attention
         arguments: tuple[Any, ...] = (
             partial(self.config._schemes, len(self.layers)),
             spec.window,
@@ -172,7 +184,7 @@ class CompressedTensorsCache(QuantizedCache):
             layer = (FixedHybridLayer if is_fixed else HybridLayer)(*arguments, number_of_states=spec.states)
         else:
             layer = (FixedLayer if is_fixed else GrowingLayer)(*arguments)
-        layer.is_cross_attention = self._is_cross_attention
+        layer.is_cross_attention = self._is_cross_attention or spec.is_cross_attention
         self.layers.append(layer)
 
 
