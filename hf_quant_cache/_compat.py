@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 from packaging.version import Version
-from transformers import LlamaForCausalLM, PreTrainedConfig, cache_utils
+from transformers import Cache, GenerationConfig, LlamaForCausalLM, PreTrainedConfig, cache_utils
 
 # The name of the models' cache argument and output field.
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
@@ -36,3 +36,10 @@ def layer_types_and_kwargs(model_config: PreTrainedConfig) -> list[tuple[str, di
     """The kind and the constructor arguments of each layer of the `DynamicCache` that this model would get."""
     kinds, kwargs = cache_utils.get_layer_types_and_kwargs(model_config.get_text_config(decoder=True))
     return list(zip(kinds, [kwargs] * len(kinds) if isinstance(kwargs, dict) else kwargs, strict=False))
+
+
+def start_recording_drafts(cache: Cache, generation_config: GenerationConfig) -> None:
+    """As `generate` does for a draft model's cache, whose newest tokens may be taken back."""
+    takes_keywords = "kwargs" in inspect.signature(Cache.activate_past_recording).parameters
+    keywords = {"recurrent_states_to_keep": generation_config.num_assistant_tokens} if takes_keywords else {}
+    cache.activate_past_recording(**keywords)

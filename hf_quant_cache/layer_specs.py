@@ -31,15 +31,20 @@ class LayerSpec(NamedTuple):
         """Whether the layer keeps linear-attention states beside its keys and values."""
         return self.kind in _HYBRID_KINDS
 
+    @property
+    def is_supported(self) -> bool:
+        """Whether we quantize the layer's keys and values, or it has none."""
+        layer_class = DYNAMIC_LAYER_TYPE_MAPPING.get(self.kind)
+        return self.has_attention or (layer_class is not None and not issubclass(layer_class, CacheLayerMixin))
+
     def stock_layer_class(self) -> type:
         """transformers' own class, for a layer that has no keys and values to quantize."""
-        layer_class = DYNAMIC_LAYER_TYPE_MAPPING.get(self.kind)
-        if layer_class is None or issubclass(layer_class, CacheLayerMixin):
+        if not self.is_supported:
             raise ValueError(
                 f"CompressedTensorsCache cannot store layers of type {self.kind!r}. "
                 "Use transformers' default cache for this model."
             )
-        return layer_class
+        return DYNAMIC_LAYER_TYPE_MAPPING[self.kind]
 
 
 def layer_specs(model_config: PreTrainedConfig) -> tuple[LayerSpec, ...]:

@@ -5,7 +5,9 @@ import transformers
 from transformers import AutoConfig
 
 VOCABULARY = 96
-WINDOW = 8
+# The cache keeps 24 tokens exact. Both of these are well beyond that, so that attention reads mostly codes.
+PROMPT = 96
+WINDOW = 64
 IMAGE_TOKEN = 2
 
 _SIZES = {
@@ -48,7 +50,7 @@ FAMILIES = {
         "gemma3n_text",
         _GQA | _MIXED | _SHARED_KV | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     ),
-    "Gemma 4": ("gemma4_text", _GQA | _MIXED | _SHARED_KV | {"global_head_dim": 32}),
+    "Gemma 4": ("gemma4_text", _GQA | _MIXED | _SHARED_KV | {"head_dim": 256, "global_head_dim": 512}),
     "gpt-oss": ("gpt_oss", _GQA | _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "DeepSeek V3": (
         "deepseek_v3",
@@ -71,6 +73,7 @@ FAMILIES = {
         "falcon_h1",
         _GQA | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8},
     ),
+    "BLOOM": ("bloom", _SIZES),
     "LLaVA": (
         "llava",
         {
@@ -87,7 +90,7 @@ FAMILIES = {
         | {f"{side}_layers": 2 for side in ("encoder", "decoder")}
         | {f"{side}_attention_heads": 4 for side in ("encoder", "decoder")}
         | {f"{side}_ffn_dim": 64 for side in ("encoder", "decoder")}
-        | {"num_mel_bins": 8, "max_source_positions": 20, "begin_suppress_tokens": None}
+        | {"num_mel_bins": 8, "max_source_positions": PROMPT, "begin_suppress_tokens": None}
         | {"bos_token_id": 1, "eos_token_id": 2},
     ),
 }
@@ -96,37 +99,41 @@ _AUTO_CLASSES = {
     "T5": "AutoModelForSeq2SeqLM",
     "Whisper": "AutoModelForSpeechSeq2Seq",
 }
-# SDPA has neither softcap nor sinks.
-_EAGER_BY_DEFAULT = {"Gemma 2", "gpt-oss"}
+# SDPA has no softcap, which older releases of transformers ignore.
+_EAGER_BY_DEFAULT = {"Gemma 2"}
 
 
-def tiny_model(family="Llama", attention=None, device="cpu", dtype=torch.float32, **changes):
+def tiny_model(family="Llama", attention=None, device="cpu", dtype=torch.float32, seed=0, **changes):
     model_type, settings = FAMILIES[family]
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **settings | changes)
-    attention = attention or ("eager" if family in _EAGER_BY_DEFAULT else "sdpa")
+    attention = attention or ("eager" if family in _EAGER_BY_DEFAULT else None)
     auto_class = getattr(transformers, _AUTO_CLASSES.get(family, "AutoModelForCausalLM"))
-    model = auto_class.from_config(config, attn_implementation=attention).eval().requires_grad_(False)
-    for name, parameter in model.named_parameters():
+    return make_attention_matter(auto_class.from_config(config, attn_implementation=attention)).to(device, dtype)
+
+
+def make_attention_matter(model):
+    model_type = model.config.model_type
+    for name, parameter in model.eval().requires_grad_(False).named_parameters():
         if name.endswith(("sinks", "relative_attention_bias.weight")):
-            parameter.normal_(0, 2.0)
-        elif parameter.ndim >= 2 and "conv" not in name and model_type != "t5":
-            parameter.normal_(0, 1 / 8)  # Scores of about unit size.
+            parameter.normal_(3.0, 2.0)  # A sink has to weigh against a whole prompt.
+        elif parameter.ndim >= 2 and "conv" not in name and (model_type != "t5" or not name.endswith("q.weight")):
+            parameter.normal_(0, max(parameter.shape[-1], 64) ** -0.5)  # Scores of about unit size.
         elif name.endswith("q_norm.weight") and model_type in ("gemma3n_text", "gemma4_text"):
-            parameter.fill_(0.25)  # These do not scale their scores.
-    return model.to(device, dtype)
+            parameter.fill_(len(parameter) ** -0.5)  # These do not scale their scores.
+    return model
 
 
-def prompts(family="Llama", batch=1, length=12, padding=0, device="cpu"):
+def prompts(family="Llama", batch=1, length=PROMPT, padding=0, device="cpu"):
     """Model inputs, the first of them left-padded. Each repeats itself, so that prompt lookup finds candidates."""
     generator = torch.Generator().manual_seed(1)
     if family == "Whisper":
-        return {"input_features": torch.randn(batch, 8, 40, generator=generator).to(device)}
+        return {"input_features": torch.randn(batch, 8, 2 * PROMPT, generator=generator).to(device)}
     ids = torch.randint(3, VOCABULARY, (batch, length), generator=generator)
-    ids[:, -2:] = ids[:, 7:9]
+    ids[:, -2:] = ids[:, -7:-5]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     inputs["input_ids"][0, :padding] = inputs["attention_mask"][0, :padding] = 0
     if family == "LLaVA":
-        ids[:, 3:7] = IMAGE_TOKEN
+        ids[:, -12:-8] = IMAGE_TOKEN
         inputs["pixel_values"] = torch.randn(batch, 3, 8, 8, generator=generator)
     return {name: tensor.to(device) for name, tensor in inputs.items()}

@@ -5,8 +5,8 @@ from transformers import GenerationMixin
 
 from hf_quant_cache._compat import CACHE_ARGUMENT
 
-# Of a step's logits, relative to their spread. int8 leaves about a third of this; a wrong mask, ten times as much.
-TOLERANCE = 0.04
+# Of the worst step's logits, relative to their spread. int8 costs the tiny Llama up to 0.015; one lost token, 0.2.
+TOLERANCE = 0.018
 OURS = {"backend": "compressed-tensors"}
 
 
@@ -48,23 +48,25 @@ def uncached_logits(model, inputs, sequences, steps):
         return model(**inputs, use_cache=False).logits[:, -steps:]
 
 
-def logit_error(actual, expected):
-    """The worst step's root-mean-square error, relative to the spread of its logits."""
+def logit_error(actual, expected, over_steps=torch.max):
+    """The root-mean-square error of a step, by default the worst, relative to the spread of its logits."""
     actual, expected = actual.float().cpu(), expected.float().cpu()
-    return ((actual - expected).square().mean(-1).sqrt() / expected.std(-1)).max().item()
+    return over_steps((actual - expected).square().mean(-1).sqrt() / expected.std(-1)).item()
 
 
-def error_against_uncached(model, inputs, output):
-    return logit_error(step_logits(output), uncached_logits(model, inputs, output.sequences, len(output.logits)))
+def error_against_uncached(model, inputs, output, over_steps=torch.max):
+    expected = uncached_logits(model, inputs, output.sequences, len(output.logits))
+    return logit_error(step_logits(output), expected, over_steps)
 
 
 def route_of(cache):
-    """The route that every step after the first took: "fused" or "dequantized". If they differ, the counts."""
+    """The route that every step after the first took: "fused", "dequantized" or "mixed". Otherwise the counts."""
     halves = [getattr(cache, name, cache) for name in ("self_attention_cache", "cross_attention_cache")]
     counts = [(half.stats().fused_calls > 0, half.stats().dequantized_calls > 0) for half in halves]
-    if all(count == (True, False) for count in counts):
-        return "fused"
-    return "dequantized" if all(count == (False, True) for count in counts) else str([half.stats() for half in halves])
+    routes = {
+        {(True, False): "fused", (False, True): "dequantized", (True, True): "mixed"}.get(each) for each in counts
+    }
+    return routes.pop() if len(routes) == 1 and None not in routes else str([half.stats() for half in halves])
 
 
 def assert_ran(cache, backend, route="fused"):

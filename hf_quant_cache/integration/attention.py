@@ -1,141 +1,117 @@
-"""Attention functions that recognise our keys and values and run the fused kernel on their codes."""
+"""Sends attention over our keys and values to the fused kernel, whichever function the model asked for."""
 
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface
+from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..cache.history import shared_history
-from ..cache.layer import MAX_FUSED_STEP
-from ..cache.prompts import report_attention
-from ..ops.dispatch import attention_problem
 from ..ops.reference import float_attention
+from . import conventions, fused, steps
+from .conventions import Keywords, Scoring
+from .eager_check import agrees_with_kernel
 from .patch import Patch
 
 NAME = "hf_quant_cache"
 
-# Arguments that models pass on, and that leave the result of attention with a mask as it is.
-_WITHOUT_EFFECT = frozenset(
-    {
-        "cache_position",
-        "encoder_attention_mask",
-        "encoder_hidden_states",
-        "logits_to_keep",
-        "num_items_in_batch",
-        "output_hidden_states",
-        "output_router_logits",
-        "position_ids",
-        "return_dict",
-        "sliding_window",
-        "token_type_ids",
-        "use_cache",
-    }
-)
-
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
+Convention = Callable[[nn.Module, Tensor, int, Any, Keywords], Scoring | str]
 
 
-def _fused(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-    /,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    position_bias: Tensor | None = None,
-    **others: Any,
-) -> Tensor | None:
-    """The kernel's answer, or None for a call that it does not implement."""
-    history = shared_history(key, value)
-    if history is None:
-        report_attention(key, value, mask)
-        return None
-    if dropout or query.shape[-2] > MAX_FUSED_STEP or _is_implicitly_causal(module, query, mask, is_causal):
-        return None
-    for name, argument in others.items():
-        if argument is not None and argument is not False and name not in _WITHOUT_EFFECT:
-            return None
-    mask = _with_bias(mask, position_bias)
-    if attention_problem(history.store, history.span, query, mask, sinks):
-        return None
-    if not (query.requires_grad and torch.is_grad_enabled()):
-        return history.attend(query, mask, scaling, softcap, sinks)
-    with torch.no_grad():
-        output = history.attend(query, mask, scaling, softcap, sinks)
-    return output if torch.compiler.is_compiling() else _NoGradient.apply(output, query)
+def _fused_or_else(function: Attention, convention: Convention, /, *args: Any, **kwargs: Any) -> Any:
+    """The kernel's answer where that is what `function` would compute, and otherwise the function's own."""
+    if len(args) == 5:
+        (module, query, keys, values, mask), keywords = args, kwargs
+    elif len(args) == 4 and "attention_mask" in kwargs:
+        (module, query, keys, values), keywords = args, dict(kwargs)
+        mask = keywords.pop("attention_mask")
+    else:
+        return function(*args, **kwargs)
+    if fused.is_quantized(keys, values, mask):
+        scoring = convention(module, query, keys.shape[2], mask, keywords)
+        if convention is conventions.eager and not isinstance(scoring, str):
+            scoring = _objection_to_skipping(function, module, query, values, mask, keywords) or scoring
+        output = scoring if isinstance(scoring, str) else fused.attend(query, keys, values, scoring)
+        if not isinstance(output, str):
+            return output, None
+        if (step := steps.current()) is not None:
+            step.why_dequantized = output
+    return function(*args, **kwargs)
 
 
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run with gradients enabled, and stops a backward pass that would silently be wrong."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, query: Tensor) -> Tensor:
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise ValueError("Attention over a quantized cache has no gradient. Train with `use_cache=False`.")
-
-
-def _is_implicitly_causal(module: nn.Module, query: Tensor, mask: Tensor | None, is_causal: bool | None) -> bool:
-    """SDPA's rule: several steps without a mask are causal, counted from the first key."""
-    if mask is not None or query.shape[-2] == 1:
-        return False
-    return getattr(module, "is_causal", True) if is_causal is None else is_causal
+def _objection_to_skipping(
+    eager: Attention, module: nn.Module, query: Tensor, values: Tensor, mask: Tensor | None, keywords: Keywords
+) -> str | None:
+    step = steps.current()
+    if step.wants_weights if step else getattr(getattr(module, "config", None), "output_attentions", False):
+        return "`output_attentions` needs the weights, which the kernel does not keep."
+    if not agrees_with_kernel(eager, module, query, values, mask, keywords):
+        return f"The attention function of {type(module).__name__} computes something that the kernel does not."
+    return None
 
 
-def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    if mask is None or bias is None:
-        return bias if mask is None else mask
-    return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+def _run_foreign(function: Attention, /, *args: Any, **kwargs: Any) -> Any:
+    """Another library's function may keep state or record its calls, so it always runs. It may well call ours."""
+    if len(args) < 4 or torch.compiler.is_compiling() or not fused.is_quantized(args[2], args[3], mask=...):
+        return function(*args, **kwargs)
+    output = function(*args, **kwargs)
+    if args[1].shape[2] == 1 and not fused.is_quantized(args[2], args[3], mask=...):
+        code = getattr(function, "__code__", None)  # Wrappers copy names, but not this.
+        reason = (
+            f"Attention runs through {f'a function in {code.co_filename}' if code else type(function).__name__}, "
+            f'which needs float keys and values. If that only wraps SDPA, pass `attn_implementation="{NAME}"`.'
+        )
+        warnings.warn(f"The quantized cache is dequantized at every step, not fused. {reason}", stacklevel=2)
+        if (step := steps.current()) is not None:
+            step.was_warned_of = True
+    return output
 
 
-def _guard(sdpa: Attention) -> Attention:
-    def guarded_sdpa(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + ("attention_mask" in kwargs) == 1:
-            # Softcap and sinks are not SDPA's to compute, so here they count as unknown arguments.
-            others = dict(kwargs)
-            mask = args[0] if args else others.pop("attention_mask")
-            output = _fused(module, query, key, value, mask, None, None, **others)
-            if output is not None:
-                return output, None
-        return sdpa(module, query, key, value, *args, **kwargs)
-
-    return guarded_sdpa
-
-
-def attention_with_softcap_and_sinks(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+def attention_with_softcap_and_sinks(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """`attn_implementation="hf_quant_cache"`: SDPA that also knows softcap and sinks. It works with any cache."""
-    output = _fused(module, query, key, value, attention_mask, softcap, s_aux, **kwargs)
-    if output is not None:
-        return output, None
-    if softcap is None and s_aux is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    if kwargs.get("dropout"):
+    return _fused_or_else(_on_floats, conventions.named, *args, **kwargs)
+
+
+def _on_floats(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
+    if unknown := [name for name in conventions.unknown_keywords(keywords) if isinstance(keywords[name], Tensor)]:
+        raise ValueError(f'attn_implementation="{NAME}" does not implement `{unknown[0]}`. Use the default attention.')
+    if all(keywords.get(name) is None for name in ("softcap", "s_aux", "sinks")):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **keywords)
+    if keywords.get("dropout"):
         raise ValueError(f'attn_implementation="{NAME}" has no dropout with softcap or sinks. Train with "eager".')
-    if _is_implicitly_causal(module, query, attention_mask, kwargs.get("is_causal")):
-        attention_mask = query.new_ones((query.shape[2], key.shape[2]), dtype=torch.bool).tril()
-    mask = _with_bias(attention_mask, kwargs.get("position_bias"))
-    scale = kwargs.get("scaling") or query.shape[3] ** -0.5
-    return float_attention(query, key, value, mask, scale, softcap or 0.0, s_aux), None
+    scoring = conventions.scoring(
+        query, key.shape[2], _explicit(module, query, key, attention_mask, keywords), keywords
+    )
+    if isinstance(scoring, str):
+        raise ValueError(f'attn_implementation="{NAME}" cannot be used. {scoring}')
+    mask, scale, softcap, sinks = scoring
+    return float_attention(query, key, value, mask, scale or query.shape[3] ** -0.5, softcap or 0.0, sinks), None
+
+
+def _named_or_own(eager: Attention, function: Attention, /, *args: Any, **keywords: Any) -> Any:
+    """Under our name, a keyword that we do not know goes to the model's own function, with the mask that it expects."""
+    if len(args) < 4 or not conventions.unknown_keywords(keywords):
+        return function(*args, **keywords)
+    module, query, key, value = args[:4]
+    mask = _explicit(module, query, key, args[4] if len(args) > 4 else keywords.pop("attention_mask", None), keywords)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+    return _fused_or_else(eager, conventions.eager, module, query, key, value, mask, **keywords)
+
+
+def _explicit(module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, keywords: Keywords) -> Tensor | None:
+    if conventions.is_implicitly_causal(module, query, mask, keywords):
+        return query.new_ones((1, 1, query.shape[2], key.shape[2]), dtype=torch.bool).tril()
+    return mask
 
 
 def explicit_mask(*args: Any, allow_is_causal_skip: bool = True, **kwargs: Any) -> Tensor | None:
@@ -143,16 +119,37 @@ def explicit_mask(*args: Any, allow_is_causal_skip: bool = True, **kwargs: Any) 
     return sdpa_mask(*args, allow_is_causal_skip=allow_is_causal_skip and kwargs.get("q_length") == 1, **kwargs)
 
 
-def register_name() -> None:
-    AttentionInterface.register(NAME, attention_with_softcap_and_sinks)
-    AttentionMaskInterface.register(NAME, explicit_mask)  # Without one, padded batches get no mask at all.
+def _guard(sdpa: Attention) -> Attention:
+    def guarded_sdpa(*args: Any, **kwargs: Any) -> Any:
+        if sdpa is sdpa_attention_forward:
+            return _fused_or_else(sdpa, conventions.sdpa, *args, **kwargs)
+        return _run_foreign(sdpa, *args, **kwargs)
+
+    return guarded_sdpa
 
 
-def unregister_name() -> None:
-    for interface in (AttentionInterface, AttentionMaskInterface):
-        interface._global_mapping.pop(NAME, None)
+def _choose_route(get_interface: Callable[..., Attention]) -> Callable[..., Attention]:
+    def get_fusing_interface(interface: AttentionInterface, attn_implementation: str, default: Attention) -> Attention:
+        function = get_interface(interface, attn_implementation, default)
+        if function is SDPA_GUARD.replacement or function is None:
+            return function
+        if attn_implementation == NAME and default is not None:
+            return partial(_named_or_own, default, function)
+        if function is sdpa_attention_forward:
+            return partial(_fused_or_else, function, conventions.sdpa)
+        if function is flash_attention_forward:
+            return partial(_fused_or_else, function, conventions.flash)
+        if function is flex_attention_forward:
+            return partial(_fused_or_else, function, conventions.flex)
+        if function is default:
+            return partial(_fused_or_else, function, conventions.eager)
+        return partial(_run_foreign, function)
+
+    return get_fusing_interface
 
 
+INTERFACE_HOOK = Patch.of_method(lambda: AttentionInterface, "get_interface", _choose_route)
+# For code that takes SDPA from the registry by its name: remote models, and wrappers like compressed-tensors'.
 SDPA_GUARD = Patch(
     lambda: AttentionInterface._global_mapping["sdpa"],
     lambda function: AttentionInterface.register("sdpa", function),

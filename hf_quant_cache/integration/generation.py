@@ -4,18 +4,30 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from transformers import EncoderDecoderCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin, PreTrainedModel
 
-from .._compat import cache_argument_of
+from .._compat import cache_argument_of, start_recording_drafts
 from ..cache import CompressedTensorsCache
-from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from . import handover, second_caches
 from .cache_request import has_kv_scheme, names_our_backend, resolve
-from .patch import Patch
+from .fingerprint import record_or_check
+from .fit import check_fixed_size, check_takes_our_cache
+from .pairs import our_half, paired
+from .patch import OverridePatch, Patch
 
 
-class _QuantizedEncoderDecoderCache(EncoderDecoderCache):
-    def check_dynamic_cache(self, method: str) -> None:
-        """Both halves can crop, select and repeat, which the parent believes only of `DynamicCache`."""
+def _watch_our_calls(prepare_config: Callable[..., Any]) -> Callable[..., Any]:
+    """`generate` does this first, while there is still time to get outside the methods that a model overrides."""
+
+    def prepare(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        generation_config, model_kwargs = prepared = prepare_config(model, *args, **kwargs)
+        if our_half(model_kwargs.get(cache_argument_of(model))) is not None or _is_ours(model, generation_config):
+            check_takes_our_cache(model)
+            for patch in (_CACHE_HOOK, *_MODEL_PATCHES):
+                patch.install(type(model))
+        return prepared
+
+    return prepare
 
 
 def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,72 +38,81 @@ def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
         generation_mode: Any,
         batch_size: int,
         max_cache_length: int,
-        **others: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        def prepare_stock_cache() -> Any:
+        def prepare_as_usual() -> Any:
             return prepare_cache(
-                model, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length, **others
+                model, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length, *args, **kwargs
             )
 
         argument = cache_argument_of(model)
-        if model_kwargs.get(argument) is not None or not _asks_for_our_cache(model, generation_config):
-            _check_fixed_size(model, model_kwargs.get(argument), max_cache_length)
-            return prepare_stock_cache()
-        cache = _build_cache(model, generation_config)
-        _check_fixed_size(model, cache, max_cache_length)
-        # This config is the call's own copy. An assistant model inherits it, and brings its own cache.
-        generation_config.cache_implementation = generation_config.cache_config = None
-        model_kwargs[argument] = cache
+        given = model_kwargs.get(argument)
+        cache: Any = given
+        # A draft model is asked in every round, and brings its cache from the second on.
+        if (given is None or generation_config.is_assistant) and _is_ours(model, generation_config):
+            cache = _build_cache(model, generation_config) if given is None else given
+            generation_config.cache_implementation = generation_config.cache_config = None  # The call's own copy.
+        elif given is None and names_our_backend(generation_config.cache_config):
+            warnings.warn(
+                'This `cache_config` has no effect without `cache_implementation="quantized"`: '
+                "the cache is not quantized.",
+                stacklevel=2,
+            )
+        if (ours := our_half(cache)) is None:
+            return prepare_as_usual()
+        check_fixed_size(model, ours, max_cache_length)
+        record_or_check(model, ours)
+        handover.watch_instance(model)
+        if not isinstance(cache, EncoderDecoderCache) and _attends_to_an_encoder(model, model_kwargs):
+            cache = paired(ours)
+        # Models rebuild the cross-attention half by calling its class, so they get a stock one to play with.
+        is_pair = our_half(getattr(cache, "cross_attention_cache", None)) is not None
+        model_kwargs[argument] = EncoderDecoderCache(ours, DynamicCache()) if is_pair else cache
+        prepare_as_usual()
+        model_kwargs[argument], cache._is_user_defined = cache, given is not None
         return None
 
     return prepare
 
 
-def _asks_for_our_cache(model: PreTrainedModel, generation_config: GenerationConfig) -> bool:
+def _is_ours(model: PreTrainedModel, generation_config: GenerationConfig) -> bool:
     settings = generation_config.cache_config
-    if generation_config.cache_implementation == "quantized":
-        return names_our_backend(settings) or (not settings and has_kv_scheme(model))
-    if names_our_backend(settings):
-        warnings.warn(
-            'This `cache_config` has no effect without `cache_implementation="quantized"`: the cache is not quantized.',
-            stacklevel=2,
-        )
-    return False
+    return generation_config.cache_implementation == "quantized" and (
+        names_our_backend(settings) or (not settings and has_kv_scheme(model))
+    )
 
 
-def _build_cache(model: PreTrainedModel, generation_config: GenerationConfig) -> Any:
+def _attends_to_an_encoder(model: PreTrainedModel, model_kwargs: dict[str, Any]) -> bool:
+    """Decoders do so on their own too, when they are handed its states."""
+    return model.config.is_encoder_decoder or any(
+        model_kwargs.get(name) is not None for name in ("encoder_outputs", "encoder_hidden_states")
+    )
+
+
+def _build_cache(model: PreTrainedModel, generation_config: GenerationConfig) -> CompressedTensorsCache:
     if generation_config.use_cache is False:
         raise ValueError('`cache_implementation="quantized"` contradicts `use_cache=False`. Pass `use_cache=True`.')
-    if not model._supports_default_dynamic_cache():
-        raise ValueError(f"{type(model).__name__} keeps a cache of its own kind, which cannot be quantized.")
     if generation_config.max_cache_len is not None:
         raise ValueError("For the quantized cache, `max_cache_len` goes inside `cache_config`.")
+    check_takes_our_cache(model)
     config, options = resolve(model, generation_config.cache_config)
     cache = CompressedTensorsCache(config, **options)
-    if not model.config.is_encoder_decoder:
-        return cache
-    # Static scales describe self-attention only, and the encoder's states neither slide nor grow.
-    options.pop("max_cache_len", None)
-    cross = CompressedTensorsCache(Config._dynamic_format(config._format), **options)
-    cross._is_cross_attention = True
-    return _QuantizedEncoderDecoderCache(cache, cross)
+    if generation_config.is_assistant:
+        start_recording_drafts(cache, generation_config)
+    return cache
 
 
-def _check_fixed_size(model: PreTrainedModel, cache: Any, tokens: int) -> None:
-    """A compiled step cannot raise, so refuse before the first one."""
-    cache = getattr(cache, "self_attention_cache", cache)
-    if not isinstance(cache, CompressedTensorsCache) or cache._max_cache_len is None:
-        return
-    if tokens > cache._max_cache_len:
-        raise ValueError(
-            f"This call may cache {tokens} tokens, but max_cache_len is {cache._max_cache_len}. "
-            "Raise it, or lower `max_new_tokens`."
-        )
-    if "flash" in str(model.config.get_text_config(decoder=True)._attn_implementation):
-        raise ValueError(
-            "Flash attention would attend to the unused part of a cache with `max_cache_len`. "
-            'Load the model with `attn_implementation="sdpa"`.'
-        )
+_CONFIG_HOOK = Patch.of_method(lambda: GenerationMixin, "_prepare_generation_config", _watch_our_calls)
+_CACHE_HOOK = OverridePatch("_prepare_cache_for_generation", _claim_our_calls)
+_MODEL_PATCHES = (*handover.PATCHES, *second_caches.PATCHES)
 
 
-GENERATE_HOOK = Patch.of_method(lambda: GenerationMixin, "_prepare_cache_for_generation", _claim_our_calls)
+def install() -> None:
+    _CONFIG_HOOK.install()
+    _CACHE_HOOK.install(GenerationMixin)
+
+
+def uninstall() -> None:
+    for patch in (_CONFIG_HOOK, _CACHE_HOOK, *_MODEL_PATCHES):
+        patch.remove()

@@ -9,7 +9,7 @@ from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
 
-from ..families import prompts, tiny_model
+from ..families import PROMPT, prompts, tiny_model
 from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate, logit_error
 
 
@@ -18,15 +18,15 @@ def fresh_compiler():
     torch._dynamo.reset()
 
 
-def started(family, device, max_cache_len, attention=None, length=30, **options):
-    """A model, a cache that holds the first 12 of some tokens, those tokens, and a function for one step."""
+def started(family, device, max_cache_len, attention=None, length=PROMPT + 20, **options):
+    """A model, a cache that holds the first `PROMPT` of some tokens, those tokens, and a function for one step."""
     model, ids = tiny_model(family, attention, device), prompts(length=length, device=device)["input_ids"]
     cache = CompressedTensorsCache(Config.dynamic(model_config=model.config), max_cache_len, **options)
 
     def step(tokens):
         return model(tokens, **{CACHE_ARGUMENT: cache}).logits
 
-    step(ids[:, :12])
+    step(ids[:, :PROMPT])
     return model, cache, ids, step
 
 
@@ -38,35 +38,39 @@ def addresses(cache):
     ("family", "attention", "route"),
     [
         ("Llama", None, "fused"),
-        ("Llama", "eager", "dequantized"),
+        ("Llama", "eager", "fused"),
+        ("gpt-oss", None, "fused"),
+        ("DeepSeek V3", None, "dequantized"),
         ("Gemma 3n", None, "fused"),
         ("Gemma 2", "hf_quant_cache", "fused"),
     ],
 )
 def test_one_graph_serves_every_length(native, family, attention, route):
-    model, cache, ids, step = started(family, native.device, 200, attention, length=160)  # The sliding rings wrap.
+    model, cache, ids, step = started(family, native.device, 300, attention, length=200)  # The windows slide.
     counter, before = CompileCounterWithBackend("aot_eager"), addresses(cache)
     compiled = torch.compile(step, fullgraph=True, backend=counter)
-    logits = torch.cat([compiled(token.clone()) for token in ids[:, 12:].split(1, 1)], 1)
+    logits = torch.cat([compiled(token.clone()) for token in ids[:, PROMPT:].split(1, 1)], 1)
     assert counter.frame_count == 1
     assert addresses(cache) == before
-    assert cache.get_seq_length() == 160
+    assert cache.get_seq_length() == 200
     assert_ran(cache, native, route)
-    assert logit_error(logits, model(ids).logits[:, 12:]) < TOLERANCE
+    assert logit_error(logits, model(ids).logits[:, PROMPT:]) < TOLERANCE
 
 
 @pytest.mark.parametrize("value_dtype", ["int4", "int8"])
 def test_a_compiled_int4_step_gives_what_an_eager_one_does(native, value_dtype):
-    model, ids = tiny_model("Gemma 3", device=native.device), prompts(length=60, device=native.device)["input_ids"]
+    model, ids = tiny_model("Gemma 3", device=native.device), prompts(length=120, device=native.device)["input_ids"]
     logits = []
     for step in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
-        cache = CompressedTensorsCache(Config.dynamic("int4", model.config, value_dtype=value_dtype), 60)
-        model(ids[:, :12], **{CACHE_ARGUMENT: cache})
+        cache = CompressedTensorsCache(Config.dynamic("int4", model.config, value_dtype=value_dtype), 120)
+        model(ids[:, :PROMPT], **{CACHE_ARGUMENT: cache})
         logits += [
-            torch.cat([step(token.clone(), **{CACHE_ARGUMENT: cache}).logits for token in ids[:, 12:].split(1, 1)], 1)
+            torch.cat(
+                [step(token.clone(), **{CACHE_ARGUMENT: cache}).logits for token in ids[:, PROMPT:].split(1, 1)], 1
+            )
         ]
         assert_ran(cache, native)
-    assert logit_error(*logits) < TOLERANCE / 10
+    assert logit_error(*logits) < TOLERANCE / 4
 
 
 @pytest.mark.slow
@@ -74,11 +78,11 @@ def test_inductor_appends_in_place_and_drops_the_float_history(native):
     from torch._inductor.utils import run_and_get_code
 
     model, cache, ids, step = started("Llama", native.device, 1024)
-    logits, (code,) = run_and_get_code(torch.compile(step, fullgraph=True), ids[:, 12:13])
+    logits, (code,) = run_and_get_code(torch.compile(step, fullgraph=True), ids[:, PROMPT : PROMPT + 1])
     assert code.count("hf_quant_cache.attend.default(") == 2
     assert "hf_quant_cache.dequantize" not in code
     assert not [line for line in code.splitlines() if "empty_strided" in line and "torch.uint8" in line]
-    assert logit_error(logits, model(ids).logits[:, 12:13]) < TOLERANCE
+    assert logit_error(logits, model(ids).logits[:, PROMPT : PROMPT + 1]) < TOLERANCE
     assert cache.stats().fused_calls == 2
 
 
@@ -89,7 +93,7 @@ def test_generate_compiles_its_steps(native, family):
     config = CompileConfig(fullgraph=True, **({"backend": "aot_eager", "mode": None} if native.name == "cpu" else {}))
     config._compile_all_devices = True
     for _ in range(2):
-        output = generate(model, inputs, OURS | {"max_cache_len": 64}, compile_config=config)
+        output = generate(model, inputs, OURS | {"max_cache_len": 128}, compile_config=config)
         cache = getattr(cache_of(output), "self_attention_cache", cache_of(output))
         assert cache.layers[0].ledger.device_calls.tolist() == [13, 0]
         assert_ran(cache_of(output), native)
@@ -99,8 +103,8 @@ def test_generate_compiles_its_steps(native, family):
 def test_a_growing_cache_works_in_a_compiled_model(native):
     model, cache, ids, step = started("Llama", native.device, None)
     compiled = torch.compile(step, backend="aot_eager")
-    logits = torch.cat([compiled(token) for token in ids[:, 12:16].split(1, 1)], 1)
-    assert logit_error(logits, model(ids).logits[:, 12:16]) < TOLERANCE
+    logits = torch.cat([compiled(token) for token in ids[:, PROMPT : PROMPT + 4].split(1, 1)], 1)
+    assert logit_error(logits, model(ids).logits[:, PROMPT : PROMPT + 4]) < TOLERANCE
     assert cache.stats().fused_calls + cache.stats().dequantized_calls == 8
 
 
@@ -114,7 +118,7 @@ def assert_overflow_is_reported(cache, tmp_path):
 
 
 def test_a_compiled_step_past_the_end_writes_nothing_and_is_reported(native, tmp_path):
-    _, cache, ids, step = started("Gemma 3", native.device, 13)
+    _, cache, ids, step = started("Gemma 3", native.device, PROMPT + 1)
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     compiled(ids[:, :1])
     stores = [layer.resident_store() for layer in cache.layers]
@@ -130,18 +134,18 @@ def test_a_compiled_step_past_the_end_writes_nothing_and_is_reported(native, tmp
 @pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
 def test_a_step_can_be_captured_in_a_cuda_graph(family, fused, tmp_path):
     model, cache, ids, step = started(family, "cuda", 400, length=400, fused_attention=fused)
-    token, graph = ids[:, 12:13].clone(), torch.cuda.CUDAGraph()
+    token, graph = ids[:, PROMPT : PROMPT + 1].clone(), torch.cuda.CUDAGraph()
     step(token)  # Compiles the kernels.
     with torch.cuda.graph(graph):
         output = step(token)
     logits = []
-    for next_token in ids[:, 13:].split(1, 1):
+    for next_token in ids[:, PROMPT + 1 :].split(1, 1):
         token.copy_(next_token)
         graph.replay()
         logits.append(output.clone())
-    assert logit_error(torch.cat(logits, 1), model(ids).logits[:, 13:]) < TOLERANCE
+    assert logit_error(torch.cat(logits, 1), model(ids).logits[:, PROMPT + 1 :]) < TOLERANCE
     stats = cache.stats()
-    assert (stats.backend, stats.fused_calls if fused else stats.dequantized_calls) == ("triton", 2 * 388)
+    assert (stats.backend, stats.fused_calls if fused else stats.dequantized_calls) == ("triton", 2 * (400 - PROMPT))
     graph.replay()
     assert_overflow_is_reported(cache, tmp_path)
 

@@ -43,8 +43,9 @@ def assert_same_as_the_plain_model(path, inputs, backend, dtype="auto"):
     model = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager", dtype=dtype).to(backend.device)
     inputs = {name: tensor.to(backend.device) for name, tensor in inputs.items()}
     config = Config.from_pretrained(path)
+    unfused = config.to_dict() | {"fused_attention": False}  # The kernel sums in another order.
     options = {"min_new_tokens": 40, "max_new_tokens": 40, "return_dict_in_generate": True, "output_logits": True}
-    ours = model.generate(**inputs, cache_implementation="quantized", cache_config=config, **options)
+    ours = model.generate(**inputs, cache_implementation="quantized", cache_config=unfused, **options)
     plain = model.generate(**inputs, **options)
     assert torch.equal(ours.sequences, plain.sequences)
     assert torch.equal(torch.stack(ours.logits), torch.stack(plain.logits))
@@ -55,7 +56,7 @@ def assert_same_as_the_plain_model(path, inputs, backend, dtype="auto"):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_eager_equals_the_plain_model_exactly(native, checkpoint, dtype):
+def test_dequantizing_equals_the_plain_model_exactly(native, checkpoint, dtype):
     assert_same_as_the_plain_model(checkpoint, prompts(batch=2, padding=3), native, dtype)
 
 
@@ -74,7 +75,7 @@ def test_checkpoints_from_llm_compressor(native, name):
     inputs = prompts(device=native.device)
     ours, plain = generate(model, inputs, steps=2), generate(model, inputs, None, steps=2)
     assert_ran(cache_of(ours), native)
-    assert logit_error(ours.logits[1], plain.logits[1]) < 3 * TOLERANCE  # These run in bfloat16.
+    assert logit_error(ours.logits[1], plain.logits[1]) < TOLERANCE  # These run in bfloat16.
 
 
 @pytest.mark.hub
@@ -118,7 +119,7 @@ def test_the_hook_is_bypassed_for_our_cache_only(checkpoint, monkeypatch):
 
 def test_two_threads_do_not_swap_caches_in_the_hook(checkpoint):
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    inputs = [prompts(length=length) for length in (12, 50)]
+    inputs = [prompts(length=length) for length in (70, 120)]
     alone = [generate(model, each, steps=60) for each in inputs]
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda each: generate(model, each, steps=60), inputs))
@@ -129,7 +130,7 @@ def test_two_threads_do_not_swap_caches_in_the_hook(checkpoint):
 
 def test_a_hooked_model_compiles_as_one_graph(checkpoint):
     model, ids = AutoModelForCausalLM.from_pretrained(checkpoint).requires_grad_(False), prompts()["input_ids"]
-    caches = [CompressedTensorsCache(Config.from_pretrained(checkpoint), max_cache_len=32) for _ in range(2)]
+    caches = [CompressedTensorsCache(Config.from_pretrained(checkpoint), max_cache_len=128) for _ in range(2)]
     torch._dynamo.reset()
     logits = []
     for cache, step in zip(caches, (model, torch.compile(model, fullgraph=True, backend="aot_eager")), strict=True):

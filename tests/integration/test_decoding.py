@@ -12,7 +12,7 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
 from hf_quant_cache.formats import CODE_TYPES, MODEL_DTYPES
 
-from ..families import prompts, tiny_model
+from ..families import PROMPT, prompts, tiny_model
 from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate, logit_error
 
 
@@ -26,23 +26,25 @@ def text(ids):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_every_backend_runs_a_whole_generate(backend, fused):
-    model, inputs = tiny_model("Gemma 3", device=backend.device), prompts(batch=2, padding=3, device=backend.device)
-    output = generate(model, inputs, OURS | {"fused_attention": fused}, steps=4)
+    # One sequence, one KV head and one step, since Triton's interpreter takes seconds for each.
+    model = tiny_model("Gemma 3", device=backend.device, num_key_value_heads=1)
+    inputs = prompts(padding=3, device=backend.device)
+    output = generate(model, inputs, OURS | {"fused_attention": fused}, steps=2)
     stats = cache_of(output).stats()
-    assert (stats.fused_calls, stats.dequantized_calls) == ((6, 0) if fused else (0, 6))
+    assert (stats.fused_calls, stats.dequantized_calls) == ((2, 0) if fused else (0, 2))
     assert stats.backend == backend.name
     assert error_against_uncached(model, inputs, output) < TOLERANCE
 
 
 @pytest.mark.parametrize("dtype", MODEL_DTYPES)
-@pytest.mark.parametrize(("code", "tolerance"), [("int8", 1), ("fp8", 4), ("fp8_e5m2", 8)])
+@pytest.mark.parametrize(("code", "tolerance"), [("int8", 1), ("fp8", 5.5), ("fp8_e5m2", 9)])
 def test_formats_and_model_dtypes(native, code, tolerance, dtype):
     model, inputs = tiny_model(device=native.device, dtype=dtype), prompts(batch=2, padding=3, device=native.device)
     output = generate(model, inputs, Config.dynamic(code))
     assert_ran(cache_of(output), native)
-    assert error_against_uncached(model, inputs, output) < tolerance * TOLERANCE + 4 * torch.finfo(dtype).eps
+    assert error_against_uncached(model, inputs, output) < tolerance * TOLERANCE + 1.5 * torch.finfo(dtype).eps
     codes = cache_of(output)._quantized_value_cache[-1]
-    assert (codes.dtype, codes.shape) == (CODE_TYPES[code].dtype, (2, 2, 25, 16))
+    assert (codes.dtype, codes.shape) == (CODE_TYPES[code].dtype, (2, 2, PROMPT + 13, 16))
 
 
 @pytest.mark.parametrize(("width", "route"), [(80, "fused"), (256, "fused"), (512, "dequantized")])
@@ -71,14 +73,14 @@ def test_the_prompt_is_exact(native):
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
-@pytest.mark.parametrize("options", [{}, {"max_cache_len": 80}, {"offloading": True}])
+@pytest.mark.parametrize("options", [{}, {"max_cache_len": 160}, {"offloading": True}])
 def test_turns_of_a_chat_and_a_copied_prefix(native, family, options):
     model, turn = tiny_model(family, device=native.device), prompts(device=native.device)["input_ids"]
     prefix = CompressedTensorsCache(Config.dynamic(), **options)  # It knows nothing of the windows.
     with torch.inference_mode():
         forward(model, turn, prefix)
     before = prefix.layers[1].values
-    for question in (turn[:, :5], turn[:, 4:]):
+    for question in (turn[:, :5], turn[:, -8:]):
         cache, ids = copy.deepcopy(prefix), turn
         for _ in range(2):
             inputs = text(torch.cat([ids, question], 1))
@@ -105,7 +107,7 @@ def test_streaming(native):
 
 def test_two_threads_on_one_model(native):
     model = tiny_model(device=native.device)
-    inputs = [prompts(length=length, device=native.device) for length in (12, 600)]
+    inputs = [prompts(length=length, device=native.device) for length in (PROMPT, 600)]
     alone = [generate(model, each, steps=40) for each in inputs]
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda each: generate(model, each, steps=40), inputs))

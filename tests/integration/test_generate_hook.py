@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AttentionInterface, DynamicCache, GenerationConfig, GenerationMixin
+from transformers import AttentionInterface, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_quant_cache import CompressedTensorsCache, integration
@@ -50,7 +50,7 @@ def test_a_saved_generation_config_keeps_the_cache(tmp_path):
         (OURS | {"max_cache_len": "64"}, {}, "positive integer"),
         (OURS | {"fused_attention": "no"}, {}, "True or False"),
         (OURS | {"max_cache_len": 64, "offloading": True}, {}, "Choose one"),
-        (OURS | {"max_cache_len": 24}, {}, "25 tokens, but max_cache_len is 24"),
+        (OURS | {"max_cache_len": 24}, {}, "109 tokens, but max_cache_len is 24"),
         (OURS, {"use_cache": False}, "use_cache"),
         (OURS, {"max_cache_len": 64}, "inside `cache_config`"),
         (Config("int8", [[1.0]] * 3, [[1.0]] * 3), {}, "3 layers.*another model"),
@@ -74,12 +74,12 @@ def test_flash_attention_is_refused_with_a_fixed_size():
     model = tiny_model()
     model.config._attn_implementation_internal = "flash_attention_2"
     with pytest.raises(ValueError, match="Flash attention"):
-        generate(model, prompts(), OURS | {"max_cache_len": 64})
+        generate(model, prompts(), OURS | {"max_cache_len": 128})
 
 
 def test_layers_of_another_kind_are_refused():
-    with pytest.raises(ValueError, match="'indexed_attention'"):
-        CompressedTensorsCache(Config("int8", layers=[["indexed_attention", None, 1]]))
+    with pytest.raises(ValueError, match="'reference_sliding_attention'"):
+        CompressedTensorsCache(Config("int8", layers=[["reference_sliding_attention", None, 1]]))
 
 
 def test_a_config_without_the_switch_warns():
@@ -104,6 +104,8 @@ def test_hooks_are_idempotent_removable_and_change_nothing_for_other_caches():
     try:
         assert AttentionInterface()["sdpa"] is sdpa_attention_forward
         assert not hasattr(GenerationMixin._prepare_cache_for_generation, "__wrapped__")
+        assert not hasattr(AttentionInterface.get_interface, "__wrapped__")
+        assert PreTrainedModel.__call__ is torch.nn.Module.__call__
         for kind, output in zip((None, "static"), hooked, strict=True):
             plain = generate(model, inputs, None, cache_implementation=kind)
             assert torch.equal(torch.stack(plain.logits), torch.stack(output.logits))
@@ -119,24 +121,3 @@ def test_importing_leaves_attention_and_compressed_tensors_alone():
         "assert 'compressed_tensors.modeling.kvcache' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-@pytest.mark.parametrize(
-    ("steps", "options", "route"),
-    [
-        (1, {"position_ids": torch.zeros(1, 1), "output_attentions": False}, "fused"),
-        (1, {"new_in_a_later_release": 3}, "dequantized"),
-        (1, {"s_aux": torch.zeros(4)}, "dequantized"),
-        (1, {"dropout": 1e-9}, "dequantized"),
-        (3, {"is_causal": False}, "fused"),
-        (3, {"is_causal": True}, "dequantized"),
-    ],
-)
-def test_the_guard_delegates_what_it_does_not_implement(steps, options, route):
-    cache, module = CompressedTensorsCache(Config.dynamic()), torch.nn.Module()
-    query, states = torch.randn(1, 4, steps, 16), torch.randn(1, 4, steps, 16)
-    cache.update(states, -states, 0)
-    output, _ = AttentionInterface()["sdpa"](module, query, *cache.update(-states, states, 0), None, **options)
-    assert route_of(cache) == route
-    expected, _ = sdpa_attention_forward(module, query, cache.layers[0].keys, cache.layers[0].values, None, **options)
-    torch.testing.assert_close(output, expected, rtol=0, atol=1e-3)

@@ -1,0 +1,153 @@
+"""What the arguments of transformers' attention functions mean, in the kernel's terms.
+
+Each function here reads one convention. It gets the attention module, the query `[batch, heads, steps, dim]`, the
+number of keys, the mask and the other keywords. It returns their `Scoring`, or the reason why the kernel has none.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_mask
+
+# Flash and flex attention never build a whole mask. We do, so we take only their short steps.
+MAX_DECODE_STEP = 16
+
+# Arguments that models pass on, and that leave the result of attention with a mask as it is.
+_WITHOUT_EFFECT = frozenset(
+    {
+        "cache_position",
+        "encoder_attention_mask",
+        "encoder_hidden_states",
+        "logits_to_keep",
+        "num_items_in_batch",
+        "output_hidden_states",
+        "output_router_logits",
+        "position_ids",
+        "return_dict",
+        "sliding_window",
+        "token_type_ids",
+        "use_cache",
+    }
+)
+_COMMON = _WITHOUT_EFFECT | {"dropout", "scaling", "is_causal"}
+# A sparse model's choice of tokens. Under SDPA and eager attention it is in the mask as well.
+SPARSE_INDICES = frozenset({"indices", "block_indices"})
+_SDPA = _COMMON | {"position_bias"} | SPARSE_INDICES
+_FLASH = _COMMON | {"softcap", "s_aux"}
+_FLEX = _FLASH | {"position_bias", "kernel_options"}
+_NAMED = _FLASH | {"position_bias", "sinks"}
+_EAGER = _NAMED | SPARSE_INDICES
+
+Keywords = dict[str, Any]
+
+
+class Scoring(NamedTuple):
+    """How scores become weights. The fields are the arguments of `ops.attend`."""
+
+    mask: Tensor | None
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+
+
+def sdpa(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+    return _unknown(keywords, _SDPA) or _if_explicit(module, query, columns, mask, keywords)
+
+
+def named(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+    """Ours: SDPA's masks, with softcap and sinks."""
+    return _unknown(keywords, _NAMED) or _if_explicit(module, query, columns, mask, keywords)
+
+
+def _if_explicit(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+    if is_implicitly_causal(module, query, mask, keywords):
+        return "Several tokens came without a mask."
+    return scoring(query, columns, mask, keywords)
+
+
+def eager(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+    """What models' own functions usually compute."""
+    return _unknown(keywords, _EAGER) or scoring(query, columns, mask, keywords)
+
+
+def flash(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+    """The mask `[batch, keys]` tells only of padding. Causality and the window count over the real tokens."""
+    steps, window = query.shape[2], keywords.get("sliding_window")
+    if reason := _unknown(keywords, _FLASH):
+        return reason
+    is_causal = _is_causal(module, keywords)
+    is_plain_window = window is None or (is_causal and isinstance(window, int))
+    if steps > MAX_DECODE_STEP or not is_plain_window or (mask is not None and mask.shape[1:] != (columns,)):
+        return "Flash attention was not called as for a decode step."
+    seen = None if mask is None else mask.bool()[:, None, None]
+    is_cut = window is not None and window < columns
+    if is_causal and (steps > 1 or is_cut):
+        is_real = query.new_ones((1, 1, 1, columns), dtype=torch.bool) if seen is None else seen
+        positions = is_real.cumsum(3)
+        distance = positions[..., -steps:].mT - positions
+        seen = is_real & (distance >= 0) & (distance < (window or columns))
+    return scoring(query, columns, seen, keywords)
+
+
+def flex(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+    if reason := _unknown(keywords, _FLEX):
+        return reason
+    steps = query.shape[2]
+    if steps > MAX_DECODE_STEP or not (mask is None or (isinstance(mask, BlockMask) and mask.shape[2] == steps)):
+        return "Flex attention was not called as for a decode step."
+    return scoring(query, columns, None if mask is None else _dense(mask, query), keywords)
+
+
+def scoring(query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+    if mask is not None and not isinstance(mask, Tensor):
+        return f"The attention mask is a {type(mask).__name__}."
+    mask, sinks = _with_bias(mask, keywords.get("position_bias")), keywords.get("s_aux")
+    if (own_sinks := keywords.get("sinks")) is not None:
+        if sinks is not None or own_sinks.shape != (*query.shape[:3], 1):
+            return "Attention got `sinks` that are not one for each query."
+        # Softmax ignores a shift, so each query's sink becomes a sink of zero and a bias on its scores.
+        shift = -own_sinks.float().expand(-1, -1, -1, columns)
+        mask, sinks = _with_bias(mask, shift), query.new_zeros(query.shape[1])
+    return Scoring(mask, keywords.get("scaling"), keywords.get("softcap"), sinks)
+
+
+def unknown_keywords(keywords: Keywords, known: frozenset[str] = _NAMED) -> list[str]:
+    return [name for name, value in keywords.items() if value is not None and value is not False and name not in known]
+
+
+def is_implicitly_causal(module: nn.Module, query: Tensor, mask: Any, keywords: Keywords) -> bool:
+    """SDPA's rule: several steps without a mask are causal, counted from the first key."""
+    return mask is None and query.shape[2] > 1 and _is_causal(module, keywords)
+
+
+def _is_causal(module: nn.Module, keywords: Keywords) -> bool:
+    is_causal = keywords.get("is_causal")
+    return getattr(module, "is_causal", True) if is_causal is None else is_causal
+
+
+def _unknown(keywords: Keywords, known: frozenset[str]) -> str | None:
+    if keywords.get("dropout"):
+        return "Attention has dropout. Call `model.eval()` to turn it off."
+    names = unknown_keywords(keywords, known)
+    return (
+        f"Attention gets `{names[0]}`, which the kernel does not take under this `attn_implementation`."
+        if names
+        else None
+    )
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _dense(mask: Any, query: Tensor) -> Tensor:
+    """bool `[batch | 1, heads | 1, steps, keys]` from a `BlockMask`, which keeps it for the layers that follow."""
+    if (dense := getattr(mask, "_dense_for_quantized_cache", None)) is None:
+        batch, heads, steps, columns = mask.shape
+        blocks = mask.to_dense().bool()[:, :, :1].repeat_interleave(mask.BLOCK_SIZE[1], 3)[..., :columns]
+        dense = create_mask(mask.mask_mod, batch, heads, steps, columns, blocks.device) & blocks
+        mask._dense_for_quantized_cache = dense
+    return dense.to(query.device)

@@ -1,0 +1,40 @@
+"""Models that cannot run on our cache are refused by name, before any work."""
+
+from transformers import PreTrainedModel
+
+from ..cache import CompressedTensorsCache
+from ..layer_specs import layer_specs
+
+# These size their masks by the tokens seen, and fail with transformers' static cache too. Nothing in their classes
+# tells them from the many that work without declaring so.
+_GROWING_ONLY = frozenset({"cpmant", "fsmt", "git", "kosmos-2", "led", "moshi", "prophetnet", "xlm"})
+
+
+def check_takes_our_cache(model: PreTrainedModel) -> None:
+    name = type(model).__name__
+    if not model._supports_default_dynamic_cache():
+        raise ValueError(f"{name} keeps a cache of its own kind, which cannot be quantized.")
+    for spec in layer_specs(model.config):
+        if not spec.is_supported:
+            raise ValueError(
+                f"{name} has layers of type {spec.kind!r}, which CompressedTensorsCache cannot store. "
+                "Use transformers' default cache for this model."
+            )
+
+
+def check_fixed_size(model: PreTrainedModel, cache: CompressedTensorsCache, tokens: int = 0) -> None:
+    """A compiled step cannot raise, so refuse before the first one."""
+    if cache._max_cache_len is None:
+        return
+    if model.config.model_type in _GROWING_ONLY:
+        raise ValueError(f"{type(model).__name__} cannot mask a cache of fixed size. Leave out `max_cache_len`.")
+    if tokens > cache._max_cache_len:
+        raise ValueError(
+            f"This call may cache {tokens} tokens, but max_cache_len is {cache._max_cache_len}. "
+            "Raise it, or lower `max_new_tokens`."
+        )
+    if "flash" in str(model.config.get_text_config(decoder=True)._attn_implementation):
+        raise ValueError(
+            "Flash attention would attend to the unused part of a cache with `max_cache_len`. "
+            'Load the model with `attn_implementation="sdpa"`.'
+        )

@@ -1,0 +1,99 @@
+"""Keeps our cache in a generation whose model, or adapter, would exchange it for another."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import Cache, PreTrainedModel
+
+from .._compat import CACHE_ARGUMENT
+from ..cache import CompressedTensorsCache
+from .pairs import options_of, our_half, paired, self_attention_half
+from .patch import OverridePatch
+
+
+def takes_a_cache(model: PreTrainedModel) -> bool:
+    return CACHE_ARGUMENT in inspect.signature(model.forward).parameters
+
+
+def _keep_our_cache(model: PreTrainedModel, given: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Follow what was meant: no cache starts anew (Phi-3 at its original length), another brings a prefix (PEFT)."""
+    ours, chosen = our_half(given), inputs.get(CACHE_ARGUMENT)
+    if ours is None or self_attention_half(chosen) is ours:
+        return inputs
+    if isinstance(chosen, Cache) or (chosen is None and takes_a_cache(model)):
+        given.reset()
+        if chosen is not None:
+            _copy_history(self_attention_half(chosen), ours)
+        inputs[CACHE_ARGUMENT] = given
+    return inputs
+
+
+def _copy_history(source: Cache, target: CompressedTensorsCache) -> None:
+    for index, layer in enumerate(source.layers):
+        if getattr(layer, "keys", None) is not None:
+            if layer.keys.shape[2] != layer.get_seq_length():
+                raise ValueError("A prefix that is longer than the sliding window cannot go into a quantized cache.")
+            target.update(layer.keys, layer.values, index)
+
+
+def _around_method(prepare_inputs: Callable[..., Any]) -> Callable[..., Any]:
+    def prepare(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        return _keep_our_cache(model, kwargs.get(CACHE_ARGUMENT), prepare_inputs(model, *args, **kwargs))
+
+    return prepare
+
+
+def _around_attribute(model: PreTrainedModel, prepare_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _keep_our_cache(model, kwargs.get(CACHE_ARGUMENT), prepare_inputs(*args, **kwargs))
+
+
+def watch_instance(model: PreTrainedModel) -> None:
+    """PEFT puts its own method on the model itself, for the length of a call."""
+    prepare = vars(model).get("prepare_inputs_for_generation")
+    if prepare is not None and getattr(prepare, "func", None) is not _around_attribute:
+        wrapper = functools.partial(_around_attribute, model, prepare)
+        model.prepare_inputs_for_generation = functools.update_wrapper(wrapper, prepare, assigned=(), updated=())
+
+
+def _remember_source(split: Callable[..., Any]) -> Callable[..., Any]:
+    """Whisper splits a result into rows of float caches, and later stacks those."""
+
+    def split_rows(model: PreTrainedModel, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        source = seek_outputs.get(CACHE_ARGUMENT) if isinstance(seek_outputs, dict) else None
+        if our_half(source) is None or not kwargs.get("is_shortform"):  # Long audio returns no cache.
+            return split(model, seek_outputs, *args, **kwargs)
+        seek_outputs[CACHE_ARGUMENT] = copy.deepcopy(source)  # Reading it would count as dequantizing steps.
+        tokens, rows = split(model, seek_outputs, *args, **kwargs)
+        for row in rows:
+            row[CACHE_ARGUMENT]._quantized_source = source
+        return tokens, rows
+
+    return split_rows
+
+
+def _return_source(stack: Callable[..., Any]) -> Callable[..., Any]:
+    def stack_rows(model: PreTrainedModel, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = stack(model, seek_outputs, *args, **kwargs)
+        first, *others = (getattr(row.get(CACHE_ARGUMENT), "_quantized_source", None) for row in seek_outputs)
+        if first is None:
+            return outputs
+        if any(other is not first for other in others):  # Some rows were generated again, at another temperature.
+            ours, stacked = first.self_attention_cache, outputs[CACHE_ARGUMENT]
+            first = paired(CompressedTensorsCache(ours.config, **options_of(ours)))
+            _copy_history(stacked.self_attention_cache, first.self_attention_cache)
+            _copy_history(stacked.cross_attention_cache, first.cross_attention_cache)
+            first.is_updated = stacked.is_updated
+        outputs[CACHE_ARGUMENT] = first
+        return outputs
+
+    return stack_rows
+
+
+PATCHES = (
+    OverridePatch("prepare_inputs_for_generation", _around_method),
+    OverridePatch("_postprocess_outputs", _remember_source),
+    OverridePatch("_stack_split_outputs", _return_source),
+)

@@ -1,0 +1,65 @@
+"""Guidance and draft models keep a second cache, which takes the first one's format."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel, UnbatchedClassifierFreeGuidanceLogitsProcessor
+from transformers.generation.candidate_generator import AssistedCandidateGenerator, PromptLookupCandidateGenerator
+
+from .._compat import CACHE_ARGUMENT
+from ..cache import CompressedTensorsCache
+from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from .fit import check_takes_our_cache
+from .pairs import options_of, our_half
+from .patch import OverridePatch
+
+
+def _cache_among(kwargs: dict[str, Any]) -> CompressedTensorsCache | None:
+    return our_half((kwargs.get("model_kwargs") or {}).get(CACHE_ARGUMENT))
+
+
+def _quantize_guidance(get_processors: Callable[..., Any]) -> Callable[..., Any]:
+    def get(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        processors = get_processors(model, *args, **kwargs)
+        if (cache := _cache_among(kwargs)) is not None:
+            for processor in processors:
+                if isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor) and processor.model is model:
+                    context = processor.unconditional_context
+                    if context["use_cache"] and context[CACHE_ARGUMENT] is None:
+                        context[CACHE_ARGUMENT] = CompressedTensorsCache(cache.config, **options_of(cache))
+        return processors
+
+    return get
+
+
+def _quantize_drafts(get_generator: Callable[..., Any]) -> Callable[..., Any]:
+    def get(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        generator = get_generator(model, *args, **kwargs)
+        cache = _cache_among(kwargs)
+        if cache is not None and not isinstance(generator, PromptLookupCandidateGenerator):
+            if reason := _why_unquantized(generator):
+                warnings.warn(f"The draft model's cache is not quantized. {reason}", stacklevel=2)
+            else:  # Static scales are the main model's alone.
+                settings = Config._dynamic_format(cache.config._format).to_dict() | options_of(cache)
+                generator.generation_config.cache_implementation = "quantized"
+                generator.generation_config.cache_config = settings
+        return generator
+
+    return get
+
+
+def _why_unquantized(generator: Any) -> str | None:
+    if not isinstance(generator, AssistedCandidateGenerator):
+        return f"{type(generator).__name__} manages it."
+    try:
+        check_takes_our_cache(generator.assistant_model)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+PATCHES = (
+    OverridePatch("_get_logits_processor", _quantize_guidance),
+    OverridePatch("_get_candidate_generator", _quantize_drafts),
+)

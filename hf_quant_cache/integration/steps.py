@@ -1,0 +1,22 @@
+"""The forward call that is running on our cache, for the attention functions inside it."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Step:
+    cache: object
+    wants_weights: bool  # Older models do not pass `output_attentions` on to their attention function.
+    why_dequantized: str | None = None
+    was_warned_of: bool = False
+
+
+running: ContextVar[Step | None] = ContextVar("hf_quant_cache_step", default=None)
+
+
+def current() -> Step | None:
+    """None in compiled code, which cannot read a context variable."""
+    return None if torch.compiler.is_compiling() else running.get()
