@@ -32,14 +32,18 @@ class LayerSpec(NamedTuple):
         return self.kind in _HYBRID_KINDS
 
     @property
-    def is_supported(self) -> bool:
-        """Whether we quantize the layer's keys and values, or it has none."""
-        layer_class = DYNAMIC_LAYER_TYPE_MAPPING.get(self.kind)
-        return self.has_attention or (layer_class is not None and not issubclass(layer_class, CacheLayerMixin))
+    def has_keys_of_its_own_kind(self) -> bool:
+        """Whether transformers stores the layer's keys and values in a way that we do not."""
+        return not self.has_attention and issubclass(DYNAMIC_LAYER_TYPE_MAPPING.get(self.kind, object), CacheLayerMixin)
+
+    @property
+    def has_other_states(self) -> bool:
+        """Whether a layer for keys and values alone would not do."""
+        return self.is_hybrid or self.kind in ("conv", "linear_attention", "indexed_attention")
 
     def stock_layer_class(self) -> type:
         """transformers' own class, for a layer that has no keys and values to quantize."""
-        if not self.is_supported:
+        if self.kind not in DYNAMIC_LAYER_TYPE_MAPPING or self.has_keys_of_its_own_kind:
             raise ValueError(
                 f"CompressedTensorsCache cannot store layers of type {self.kind!r}. "
                 "Use transformers' default cache for this model."

@@ -3,23 +3,38 @@
 from transformers import PreTrainedModel
 
 from ..cache import CompressedTensorsCache
-from ..layer_specs import layer_specs
+from ..layer_specs import LayerSpec
 
-# These size their masks by the tokens seen, and fail with transformers' static cache too. Nothing in their classes
+# These build or join masks in their own way, and fail with transformers' static cache too. Nothing in their classes
 # tells them from the many that work without declaring so.
-_GROWING_ONLY = frozenset({"cpmant", "fsmt", "git", "kosmos-2", "led", "moshi", "prophetnet", "xlm"})
+_GROWING_ONLY = frozenset(
+    {"cpmant", "fsmt", "git", "kosmos-2", "kosmos_2_text_model", "led", "moshi", "prophetnet", "t5gemma2", "xlm"}
+)
 
 
 def check_takes_our_cache(model: PreTrainedModel) -> None:
     name = type(model).__name__
     if not model._supports_default_dynamic_cache():
         raise ValueError(f"{name} keeps a cache of its own kind, which cannot be quantized.")
-    for spec in layer_specs(model.config):
-        if not spec.is_supported:
+    for spec in _declared_layers(model):
+        if spec.has_keys_of_its_own_kind:
             raise ValueError(
                 f"{name} has layers of type {spec.kind!r}, which CompressedTensorsCache cannot store. "
                 "Use transformers' default cache for this model."
             )
+
+
+def check_knows_the_layers(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
+    """A cache that was told nothing takes every layer for plain attention."""
+    if not cache.layers and (others := [spec for spec in _declared_layers(model) if spec.has_other_states]):
+        raise ValueError(
+            f"{type(model).__name__} has layers of type {others[0].kind!r}, which the cache has to know of. "
+            "Build its config with `dynamic(..., model_config=model.config)`."
+        )
+
+
+def _declared_layers(model: PreTrainedModel) -> list[LayerSpec]:
+    return [LayerSpec(kind) for kind in getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()]
 
 
 def check_fixed_size(model: PreTrainedModel, cache: CompressedTensorsCache, tokens: int = 0) -> None:

@@ -12,7 +12,7 @@ from ..cache import CompressedTensorsCache
 from . import steps
 from .conventions import MAX_DECODE_STEP
 from .fingerprint import record_or_check
-from .fit import check_fixed_size
+from .fit import check_fixed_size, check_knows_the_layers
 from .handover import takes_a_cache
 from .pairs import our_half, self_attention_half
 from .patch import Patch
@@ -37,6 +37,7 @@ def _watch(call: Callable[..., Any]) -> Callable[..., Any]:
         cache = None if torch.compiler.is_compiling() else our_half(_cache_in(kwargs))
         if cache is None or getattr(steps.running.get(), "cache", None) is cache:  # Or a model inside the one called.
             return call(model, *args, **kwargs)
+        check_knows_the_layers(model, cache)
         check_fixed_size(model, cache)
         record_or_check(model, cache)
         length = _length_if_long(model, cache)

@@ -11,7 +11,7 @@ from ..cache import CompressedTensorsCache
 from . import handover, second_caches
 from .cache_request import has_kv_scheme, names_our_backend, resolve
 from .fingerprint import record_or_check
-from .fit import check_fixed_size, check_takes_our_cache
+from .fit import check_fixed_size, check_knows_the_layers, check_takes_our_cache
 from .pairs import our_half, paired
 from .patch import OverridePatch, Patch
 
@@ -61,9 +61,10 @@ def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
             )
         if (ours := our_half(cache)) is None:
             return prepare_as_usual()
+        check_knows_the_layers(model, ours)
         check_fixed_size(model, ours, max_cache_length)
         record_or_check(model, ours)
-        handover.watch_instance(model)
+        handover.watch_instance(model, ours)
         if not isinstance(cache, EncoderDecoderCache) and _attends_to_an_encoder(model, model_kwargs):
             cache = paired(ours)
         # Models rebuild the cross-attention half by calling its class, so they get a stock one to play with.

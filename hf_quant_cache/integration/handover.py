@@ -50,9 +50,12 @@ def _around_attribute(model: PreTrainedModel, prepare_inputs: Callable[..., Any]
     return _keep_our_cache(model, kwargs.get(CACHE_ARGUMENT), prepare_inputs(*args, **kwargs))
 
 
-def watch_instance(model: PreTrainedModel) -> None:
+def watch_instance(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
     """PEFT puts its own method on the model itself, for the length of a call."""
     prepare = vars(model).get("prepare_inputs_for_generation")
+    adapter = getattr(getattr(prepare, "__self__", None), "active_peft_config", None)
+    if cache._max_cache_len is not None and getattr(adapter, "is_prompt_learning", False):
+        raise ValueError("PEFT cannot mask its virtual tokens in a cache of fixed size. Leave out `max_cache_len`.")
     if prepare is not None and getattr(prepare, "func", None) is not _around_attribute:
         wrapper = functools.partial(_around_attribute, model, prepare)
         model.prepare_inputs_for_generation = functools.update_wrapper(wrapper, prepare, assigned=(), updated=())

@@ -50,6 +50,8 @@ def test_prefix_tuning(family):
     cache = same_as_the_stock_cache(model, prompts(batch=2, padding=5))
     assert getattr(cache, "self_attention_cache", cache).stats().fused_calls >= 5 * 2
     assert cache.get_seq_length() == 40 + (1 if family == "T5" else PROMPT) + 5
+    with pytest.raises(ValueError, match=r"PEFT.*fixed size"):
+        model.generate(**prompts(), max_new_tokens=2, **ASKED | {"cache_config": OURS | {"max_cache_len": 200}})
 
 
 def test_blip_gets_a_pair_of_caches():
@@ -128,6 +130,12 @@ def test_refusals_name_the_model_and_come_before_any_work(kind, size, message, i
     cache = CompressedTensorsCache(Config.dynamic(), size) if is_given else None
     with pytest.raises(ValueError, match=message):
         generate(model, prompts(), OURS | {"max_cache_len": size}, cache)
+
+
+@pytest.mark.parametrize("family", ["Qwen 3.5", "Falcon-H1"])
+def test_a_cache_that_does_not_know_the_layers_is_refused(family):
+    with pytest.raises(ValueError, match="model_config="):
+        tiny_model(family)(**prompts(), **{CACHE_ARGUMENT: CompressedTensorsCache(Config.dynamic())})
 
 
 def caches_seen_by(model):
