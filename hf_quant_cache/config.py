@@ -137,7 +137,7 @@ class CompressedTensorsQuantizedCacheConfig:
         return code_type_named(self.dtype), code_type_named(self.value_dtype or self.dtype)
 
     @property
-    def _has_overlay(self) -> bool:
+    def _has_exact_tokens(self) -> bool:
         return self.is_dynamic and code_type_named(self.dtype).is_integer
 
     @classmethod

@@ -1,4 +1,8 @@
 import os
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,10 +26,46 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run Triton on every combination of parameters")
+
+
+def pytest_collection_modifyitems(config, items):
+    on_triton = defaultdict(list)
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
+            on_triton[item.function].append(item)
+    if not config.getoption("--every-case"):
+        spare = {item for cases in on_triton.values() for item in _spare_cases(cases)}
+        config.hook.pytest_deselected(items=list(spare))
+        items[:] = [item for item in items if item not in spare]
+
+
+def _spare_cases(cases):
+    """Triton is slow to interpret and to compile, so it gets each value of each parameter, not each combination."""
+    values = {case: {(name, repr(value)) for name, value in case.callspec.params.items()} for case in cases}
+    unseen, uses = set().union(*values.values()), Counter()
+    while unseen:
+        best = max(values, key=lambda case: (len(values[case] & unseen), -sum(uses[value] for value in values[case])))
+        unseen -= values[best]
+        uses.update(values.pop(best))
+    return values
+
+
+@cache
+def hasten_the_interpreter():
+    """Half its time goes into patching `triton.language` anew for each call within a kernel, and into overflow
+    checks whose results it drops."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    patch, both = interpreter._patch_lang, SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    interpreter._patch_lang = lambda function: patch(both)
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 class Backend:
@@ -41,6 +81,8 @@ def _use_backend(name, monkeypatch):
     backend = Backend(name)
     if name == "triton":
         pytest.importorskip("triton")
+    if backend.is_interpreted:
+        hasten_the_interpreter()
     if backend.name == "cpu" or backend.device == "cuda":
         monkeypatch.delenv("HF_QUANT_CACHE_BACKEND", raising=False)  # These must be what the device gets unasked.
     else:

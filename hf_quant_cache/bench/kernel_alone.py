@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .. import ops
 from ..formats import CODE_TYPES, Scheme
-from ..ops.overlay import with_overlay
-from ..ops.store import CAPACITY_STEP, TILE, round_up
+from ..ops.allocation import empty_exact
+from ..storage import PAGE_TOKENS
 from .measuring import graphed, interleaved
 
 # Each run walks this many bytes of codes in separate layers, as a model does, so that no processor cache holds them.
@@ -56,8 +56,8 @@ def time_kernels(
     repeats = 8 if device.type == "cuda" else 1
     states = torch.randn(2, batch, kv_heads, tokens, width, dtype=dtype, device=device)
     query = torch.randn(batch, kv_heads * group, 1, width, dtype=dtype, device=device)
-    kernels = {code: _quantized(code, states, query, layers, is_paged=False) for code in ("int8", "fp8", "int4")}
-    kernels["int8, pages of 16"] = _quantized("int8", states, query, layers, is_paged=True)
+    kernels = {code: quantized_layers(code, states, query, layers) for code in ("int8", "fp8", "int4")}
+    kernels["int8, pages of 16"] = quantized_layers("int8", states, query, layers, 16, is_shuffled=True)
     kernels |= _sdpa_forms(states, query, layers)
 
     def over_layers(*calls: Callable[[int], Any]) -> Callable[[], Any]:
@@ -83,22 +83,22 @@ def time_kernels(
             }
 
 
-def _quantized(code: str, states: Tensor, query: Tensor, layers: int, is_paged: bool) -> _Layers:
+def quantized_layers(
+    code: str, states: Tensor, query: Tensor, layers: int, page_tokens: int = PAGE_TOKENS, is_shuffled: bool = False
+) -> _Layers:
     _, batch, heads, tokens, width = states.shape
-    pages, page_tokens, table = batch, round_up(tokens, CAPACITY_STEP), None
-    if is_paged:
-        pages, page_tokens = batch * page_tokens // TILE, TILE
-        table = torch.randperm(pages, dtype=torch.int32, device=states.device).view(batch, -1)
-    scheme, span = Scheme(CODE_TYPES[code]), ops.Span(tokens, tokens, 0, tokens, table)
-    store = ops.allocate((scheme, scheme), states[0], states[1], pages, page_tokens)
-    store = store if is_paged else with_overlay(store)
-    ops.append(store, span, states[0], states[1])
-    stores = [store.map_tensors(torch.clone) for _ in range(layers)]
+    scheme, pages = Scheme(CODE_TYPES[code]), batch * -(-tokens // page_tokens)
+    table = (torch.randperm if is_shuffled else torch.arange)(pages, dtype=torch.int32, device=states.device)
+    store = ops.allocate((scheme, scheme), states[0], states[1], pages, page_tokens, centred=True)
+    exact = empty_exact(store.layout, table.new_tensor([[0, 0, row, row] for row in range(batch)]))
+    context, scoring = ops.Context(table.view(batch, -1), tokens, tokens, 0, tokens, exact), ops.Scoring(width**-0.5)
+    ops.write(store, context, states[0], states[1])
+    stores = [store._replace(pages=store.pages.clone()) for _ in range(layers)]
     keys, values = states[:, :, :, -1:].clone()
     return _Layers(
-        lambda layer: ops.attend(stores[layer], span, query),
-        lambda layer: ops.append(stores[layer], span, keys, values),
-        2 * batch * heads * tokens * (scheme.code_type.bytes_for(width) + 4),
+        lambda layer: ops.attend(stores[layer], context, query, scoring),
+        lambda layer: ops.write(stores[layer], context, keys, values),
+        2 * batch * heads * tokens * scheme.code_type.token_bytes(width, is_dynamic=True),
     )
 
 

@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that need not be present, and prints what they became.
 
-python -m hf_quant_cache.bench.machine_code sm_90
+python -m hf_quant_cache.bench.machine_code sm_90 int8 int4:decode,prefill fp8/static/256
 
 Triton 3.6 mixes up the targets of one process, so give each its own.
 """
@@ -8,41 +8,27 @@ Triton 3.6 mixes up the targets of one process, so give each its own.
 import argparse
 import json
 import re
-import subprocess
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from .. import ops
-from ..formats import CODE_TYPES, E4M3_FNUZ, Scheme
-from ..ops.overlay import with_overlay
-from ..ops.store import empty_attention_output, empty_history
-from ..ops.triton.attention_launch import attention_call
-from ..ops.triton.launch import Call, Device, conversion_for
-from ..ops.triton.scattering import scatter_call
-from ..ops.triton.transfer import transfer_call
+from ..formats import STORED_TYPES, Scheme
+from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS
+from .absent_gpu import TARGETS, Launch, absent_gpu, cuobjdump
 
-# Each with the multiprocessors of a typical card.
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 108),
-    "sm_89": (GPUTarget("cuda", 89, 32), 128),
-    "sm_90": (GPUTarget("cuda", 90, 32), 132),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 304),
-}
-STORED_TYPES = CODE_TYPES | {E4M3_FNUZ.name: E4M3_FNUZ}
+USUAL_OPERATIONS = ("write", "scatter", "read", "decode", "prefill")
 
 
 @dataclass
 class Figures:
     kernel: str
+    grid: tuple[int, ...]
+    warps: int
     registers: int
     spills: int  # Bytes of stack on NVIDIA, registers on AMD.
     shared_bytes: int
@@ -52,61 +38,46 @@ class Figures:
     slow_conversions: int | None = None  # I2F and F2F.
 
 
-def calls(target: str, code: str, scales: str, width: int = 128, extras: bool = False) -> Iterator[tuple[str, Call]]:
-    """The launches of one decode step at Llama-3.1-8B's shape. `extras` swaps the overlay for other options."""
-    gpu, multiprocessors = TARGETS[target]
-    device = Device(multiprocessors, conversion_for(gpu.arch if gpu.backend == "cuda" else None), gpu.warp_size)
-    scheme = Scheme(STORED_TYPES[code], None if scales == "dynamic" else (1.0,))
-    steps = 16 if extras else 1
-    states = torch.zeros(1, 8, steps, width, dtype=torch.bfloat16)
-    query = torch.zeros(1, 32, steps, width, dtype=torch.bfloat16)
-    store = ops.allocate((scheme, scheme), states, states, 1, 16 if extras else 4096)
-    store = store if extras else with_overlay(store)
-    span = ops.Span(4096, 4096, 0, 4096)
-    mask, softcap, sinks = None, 0.0, None
-    if extras:
-        span = span._replace(end=torch.tensor(4096), table=torch.zeros(1, 256, dtype=torch.int32))
-        mask, softcap, sinks = torch.zeros(1, 1, steps, 4096), 50.0, torch.zeros(32)
-    yield "append", transfer_call(device, store, span, states, states, (None, None))
-    yield "scatter", scatter_call(device, store, torch.arange(steps), *[states[0].transpose(0, 1)] * 2)
-    yield "dequantize", transfer_call(device, store, span, states, states, empty_history(store, span))
-    output = empty_attention_output(store, query)
-    yield "attend", attention_call(device, store, span, query, mask, 0.1, softcap, sinks, output)
-
-
-def compile_call(call: Call, target: str) -> Any:
-    """Specialise the arguments as a launch would, and compile."""
-    signature, constants, attributes = {}, {}, {}
-    for index, (parameter, argument) in enumerate(zip(call.kernel.params, call.arguments, strict=True)):
-        is_specialised = not parameter.do_not_specialize
-        if parameter.is_constexpr or argument is None or (is_specialised and type(argument) is int and argument == 1):
-            signature[parameter.name], constants[parameter.name] = "constexpr", argument
-            continue
-        signature[parameter.name] = (
-            (parameter.annotation_type or "i32") if type(argument) is int else mangle_type(argument)
+def operations(code: str, scales: str = "dynamic", width: int | str = 128) -> dict[str, Callable[[], Any]]:
+    """Calls on one layer of Llama-3.1-8B's shape with 32,768 tokens, whose memory is never touched."""
+    scheme, tokens = Scheme(STORED_TYPES[code], None if scales == "dynamic" else (1.0,)), 32768
+    states, query = (torch.empty(1, heads, 512, int(width), dtype=torch.bfloat16) for heads in (8, 32))
+    pool, store = (
+        ops.allocate((scheme, scheme), states, states, tokens // 64, 64, centred)._replace(backend="triton")
+        for centred in (False, True)
+    )
+    table, exact = torch.zeros(1, tokens // 64, dtype=torch.int32), None
+    if store.layout.centre_dtype is not None:
+        firsts, recents = (
+            torch.empty(1, 8, rows, store.layout.exact_width, dtype=torch.int16)
+            for rows in (FIRST_TOKENS, RECENT_TOKENS)
         )
-        is_aligned = torch.is_tensor(argument) or (type(argument) is int and argument % 16 == 0)
-        if is_aligned and is_specialised and not parameter.do_not_specialize_on_alignment:
-            attributes[index,] = [["tt.divisibility", 16]]
-    source = ASTSource(call.kernel, signature, constexprs=constants, attrs=attributes)
-    return triton.compile(source, target=TARGETS[target][0], options=call.options)
+        exact = ops.Exact(firsts, recents, table.new_zeros(1, 4))
+    context = ops.Context(table, tokens - 512, tokens, 0, tokens, exact)
+    attend, causal = partial(ops.attend, store, context), ops.Scoring(0.1, causal_window=tokens)
+    options = ops.Scoring(0.1, 50.0, torch.empty(32), torch.empty(1, 1, 512, tokens), 1000)
+    return {
+        "write": partial(ops.write, store, context, states, states),
+        "scatter": partial(ops.scatter, pool, torch.arange(512), *[states[0].transpose(0, 1)] * 2),
+        "read": partial(ops.read, store, context),
+        "decode": partial(attend, query[:, :, :1], causal, new=(states[:, :, :1],) * 2),
+        "prefill": partial(attend, query, causal, own=(states, states)),
+        "decode+options": partial(attend, query[:, :, :4], options._replace(mask=torch.empty(1, 1, 4, tokens))),
+        "prefill+options": partial(attend, query, options, own=(states, states)),
+    }
 
 
-def measure(name: str, call: Call, target: str) -> Figures:
-    compiled = compile_call(call, target)
-    shared = compiled.metadata.shared
-    if "amdgcn" in compiled.asm:
-        text = compiled.asm["amdgcn"]
-        registers, spills = (_number(rf"\.vgpr_{key}:\s+(\d+)", text) for key in ("count", "spill_count"))
-        return Figures(name, registers, spills, shared, len(re.findall(r"(?:global|buffer)_load_dwordx4", text)))
-    usage, sass = (_cuobjdump(flag, compiled.asm["cubin"]) for flag in ("-res-usage", "-sass"))
-    is_attention = call.kernel.__name__ == "attention_kernel"
+def measure(launch: Launch) -> Figures:
+    binary, grid, metadata, tiling = launch.binary, launch.grid, launch.metadata, launch.arguments[-1]
+    figures = Figures(metadata.name, grid, metadata.num_warps, binary.registers, binary.spills, metadata.shared, 0)
+    if metadata.target.backend == "hip":
+        figures.wide_loads = len(re.findall(r"(?:global|buffer)_load_dwordx4", binary.text))
+        return figures
+    sass, is_attention = cuobjdump("-sass", binary.code), metadata.name == "attention_kernel"
     opcodes = inner_loop(sass) if is_attention else Counter(opcode for _, opcode, _ in _instructions(sass))
-    wide_loads = sum(count for opcode, count in opcodes.items() if opcode.startswith("LDG") and ".128" in opcode)
-    figures = Figures(name, _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage), shared, wide_loads)
+    figures.wide_loads = sum(count for opcode, count in opcodes.items() if re.match(r"LDG.*\.128", opcode))
     if is_attention:
-        share = 64 / call.arguments[-1].block * call.options["num_warps"] / 4
-        figures.instructions = round(opcodes.total() * share)
+        figures.instructions = round(opcodes.total() * 64 / tiling.block * metadata.num_warps / 4)
         figures.slow_conversions = sum(count for opcode, count in opcodes.items() if re.match(r"[IF]2F\b", opcode))
     return figures
 
@@ -126,30 +97,18 @@ def _instructions(sass: str) -> list[tuple[int, str, str]]:
     return [(int(address, 16), opcode, operands) for address, opcode, operands in found]
 
 
-def _cuobjdump(flag: str, cubin: bytes) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def _number(pattern: str, text: str) -> int:
-    return int(re.findall(pattern, text)[0])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("--dtypes", nargs="+", choices=STORED_TYPES, default=list(CODE_TYPES))
-    parser.add_argument("--scales", nargs="+", choices=["dynamic", "static"], default=["dynamic", "static"])
-    parser.add_argument("--width", type=int, default=128, help="the head size")
-    parser.add_argument("--extras", action="store_true", help="with pages, 16 steps, a mask, softcap and sinks")
+    parser.add_argument("cases", nargs="+", metavar="DTYPE[/dynamic|static[/WIDTH]][:OPERATION,...]")
     arguments = parser.parse_args()
-    for code in arguments.dtypes:
-        for scales in arguments.scales:
-            for name, call in calls(arguments.target, code, scales, arguments.width, arguments.extras):
-                print(json.dumps({"dtype": code, "scales": scales} | asdict(measure(name, call, arguments.target))))
+    with absent_gpu(arguments.target) as gpu:
+        for case in arguments.cases:
+            layer, _, names = case.partition(":")
+            calls = operations(*layer.split("/"))
+            for name in names.split(",") if names else USUAL_OPERATIONS:
+                calls[name]()
+                print(json.dumps({"layer": layer, "operation": name} | asdict(measure(gpu.last_launch))), flush=True)
 
 
 if __name__ == "__main__":

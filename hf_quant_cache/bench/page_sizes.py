@@ -1,4 +1,4 @@
-"""What a block table costs: one layer's decode attention over shuffled pages, beside contiguous storage."""
+"""What a block table costs: one layer's decode attention over shuffled pages, beside pages in order."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import ops
-from ..formats import INT8, Scheme
-from ..ops.store import round_up
-from .kernel_alone import MAX_LAYERS, Shape
+from ..storage import PAGE_TOKENS
+from .kernel_alone import MAX_LAYERS, Shape, quantized_layers
 from .measuring import graphed, interleaved
 
-PAGE_SIZES = (16, 32, 256)
+PAGE_SIZES = (16, 32, 64)  # Serving cuts larger ones into pages of 64.
 
 
 @torch.no_grad()
@@ -38,12 +36,5 @@ def time_page_sizes(
 
 
 def _walk(states: Tensor, query: Tensor, page_tokens: int | None, layers: int, repeats: int) -> Callable[[], Any]:
-    _, batch, _, tokens, _ = states.shape
-    capacity = round_up(tokens, max(PAGE_SIZES))
-    pages = batch * capacity // (page_tokens or capacity)
-    table = torch.randperm(pages, dtype=torch.int32, device=states.device).view(batch, -1) if page_tokens else None
-    store = ops.allocate((Scheme(INT8), Scheme(INT8)), states[0], states[1], pages, page_tokens or capacity)
-    span = ops.Span(tokens, tokens, 0, tokens, table)
-    ops.append(store, span, states[0], states[1])
-    stores = [store.map_tensors(torch.clone) for _ in range(layers)] * repeats
-    return lambda: [ops.attend(each, span, query) for each in stores]
+    kernel = quantized_layers("int8", states, query, layers, page_tokens or PAGE_TOKENS, is_shuffled=bool(page_tokens))
+    return lambda: [kernel.attend(layer) for layer in list(range(layers)) * repeats]

@@ -36,9 +36,11 @@ def time_serving(
     """A row for transformers, one for each dtype in the same memory, and one that shows what the memory is worth."""
     require_continuous_batching()
     stock_blocks = workload.at_once * math.ceil((workload.prompt + workload.new) / page_size)
-    memory = stock_blocks * _block_bytes(model, STOCK, workload, page_size)
+    memory = stock_blocks * _block_and_request_bytes(model, STOCK, workload, page_size)[0]
     contenders = {STOCK: (STOCK, stock_blocks)}
-    contenders |= {name: (name, memory // _block_bytes(model, name, workload, page_size)) for name in dtypes}
+    for name in dtypes:
+        block, request = _block_and_request_bytes(model, name, workload, page_size)
+        contenders[name] = name, max((memory - workload.requests * request) // block, stock_blocks)
     contenders[f"{dtypes[0]}, as few tokens"] = (dtypes[0], stock_blocks)
 
     runs: dict[str, list[_Run]] = {name: [] for name in contenders}
@@ -75,14 +77,15 @@ def _manager(model: PreTrainedModel, cache: str, workload: Workload, page_size: 
     return init_continuous_batching(model, Config.dynamic(cache), generation, batching)
 
 
-def _block_bytes(model: PreTrainedModel, cache: str, workload: Workload, page_size: int) -> int:
-    """What one page of every layer takes, asked of the cache itself."""
+def _block_and_request_bytes(model: PreTrainedModel, cache: str, workload: Workload, page_size: int) -> tuple[int, int]:
+    """What one page of every layer takes, and a request's recent tokens, asked of the cache itself."""
     manager = _manager(model, cache, workload, page_size, 1)
     manager.start()
     with manager.pause():
-        size = sum(allocator.bytes_per_block for allocator in manager.batch_processor.cache.cache_allocators.values())
+        pages = manager.batch_processor.cache
     manager.destroy()
-    return size
+    block = sum(allocator.bytes_per_block for allocator in pages.cache_allocators.values())
+    return block, 0 if cache == STOCK else pages.recents.slot_bytes
 
 
 def _serve(manager: Any, prompts: list[list[int]], new: int) -> _Run:
@@ -94,9 +97,11 @@ def _serve(manager: Any, prompts: list[list[int]], new: int) -> _Run:
         start = time.perf_counter()
         _answer(manager, prompts, new)
         seconds, cache = time.perf_counter() - start, manager.batch_processor.cache
-        route = manager.stats().backend if hasattr(manager, "stats") else manager.model.config._attn_implementation
+        size, route = cache.num_sectors * cache.bytes_per_sector, manager.model.config._attn_implementation
+        if hasattr(manager, "stats"):
+            size, route = manager.stats().allocated_bytes, manager.stats().backend
         graphs = ", graphs" if manager.continuous_batching_config.cuda_graph_booleans[1] else ""
-        return _Run(seconds, cache.num_sectors * cache.bytes_per_sector, route + graphs)
+        return _Run(seconds, size, route + graphs)
     finally:
         manager.stop(hard_stop=True)
         manager.destroy()

@@ -1,7 +1,9 @@
 """The cache that users hold."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self, overload
@@ -13,16 +15,16 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..config import CompressedTensorsQuantizedCacheConfig
 from ..layer_specs import LayerSpec
+from ..ops.tokens import live_slots, read_tokens
 from . import cache_file
-from .fixed_layer import FixedLayer
-from .hybrid import FixedHybridLayer, HybridLayer, select_linear_states
-from .layer import GrowingLayer
+from .hybrid import HybridLayer, select_linear_states
+from .layer import QuantizedLayer
 
 
 @dataclass(frozen=True)
 class CacheStats:
-    allocated_bytes: int  # Codes, scales and spare room. Linear-attention states are not counted.
-    used_bytes: int  # The codes and scales of the tokens held, and the few that are also kept exact.
+    allocated_bytes: int  # All pages, spare ones and those of forks too. Linear-attention states are not counted.
+    used_bytes: int  # Codes, scales, centres and exact tokens. What several sequences share counts once.
     fused_calls: int  # Attention calls answered from the codes.
     dequantized_calls: int  # Steps, per layer, that built a float copy of the history.
     backend: str | None  # "triton", "cpu" or "reference"; joined by "+" when layers differ; None while empty.
@@ -43,6 +45,8 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
     _on_creation: ClassVar[list[Callable[[], None]]] = []
 
     _model_fingerprint: str | None = None  # Of the model that computed the history, if that is known.
+    _token_ids: Tensor | None = None  # int64 [batch, tokens]. Whoever sets it has it saved with the cache.
+    _has_begun = _is_torn = False  # Whether a step has reached the layers, and whether one left them out of step.
     _is_from_file = False  # True from `load` until a model has been checked against the fingerprint.
 
     def __init__(
@@ -58,6 +62,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         self.offloading = offloading
         self._max_cache_len, self._fused_attention = max_cache_len, fused_attention
         self._is_cross_attention = False
+        self._padding: Sequence[int] | None = None  # Of the first step, for layers that it has yet to add.
         for spec in config.layers or ():
             self._add_layer(spec)
         for callback in self._on_creation:
@@ -73,7 +78,18 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
     ) -> tuple[Tensor, Tensor]:
         if layer_idx >= len(self.layers):
             self._add_layers_up_to(layer_idx)
-        return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
+        layer = self.layers[layer_idx]
+        if not torch.compiler.is_compiling():
+            self._check_whole()
+            if isinstance(layer, QuantizedLayer) and key_states.ndim == 4:
+                self._reserve(layer, key_states.shape[2])
+        return layer.update(key_states, value_states, *args, **kwargs)
+
+    def fork(self) -> Self:
+        """A cache that shares this one's history and goes on by itself. With `max_cache_len` it has its own copy."""
+        self._check_whole()
+        forks = {id(layer): layer.fork() for layer in self._quantized_layers()}
+        return copy.deepcopy(self, forks | {id(self.config): self.config})
 
     def stats(self) -> CacheStats:
         """Memory, and which route attention took. Raises if a compiled step ran past `max_cache_len`."""
@@ -90,12 +106,13 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write the cache to one safetensors file. An existing file is replaced only by a whole new one."""
+        self._check_whole()
         options = {
             "max_cache_len": self._max_cache_len,
             "fused_attention": self._fused_attention,
             "offloading": self.offloading,
         }
-        cache_file.write(file, self.config, options, self.layers)
+        cache_file.write(file, self.config, options, self.layers, self._model_fingerprint, self._token_ids)
 
     @classmethod
     def load(cls, file: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
@@ -104,6 +121,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             cache = cls(saved.config, **saved.options)
             cache._add_layers_up_to(saved.layer_count - 1)
             saved.restore(cache.layers, torch.device(device))
+            cache._model_fingerprint, cache._token_ids, cache._is_from_file = saved.fingerprint, saved.token_ids(), True
         return cache
 
     @property
@@ -135,6 +153,10 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
                 layer.length_after_crop(int(tokens_to_remove))
         super().crop(tokens_to_remove)
 
+    def reset(self) -> None:
+        super().reset()
+        self._is_torn, self._padding, self._token_ids = False, None, None
+
     def batch_select_indices(self, indices: Tensor) -> None:
         self._select_sequences(lambda rows: rows[torch.as_tensor(indices).cpu()])
 
@@ -149,15 +171,67 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             window = getattr(layer, "sliding_window", None)
             yield getattr(layer, "keys", None), getattr(layer, "values", None), window and torch.tensor(window)
 
+    @contextmanager
+    def _all_layers_or_none(self) -> Iterator[None]:
+        """Around a model's step. If that fails between two layers, the first ones take it back."""
+        self._check_whole()
+        if any(layer.is_in_graph for layer in self._quantized_layers()[:1]):
+            yield
+            return
+        lengths, self._has_begun = {layer: layer.length() for layer in self._quantized_layers()}, False
+        try:
+            yield
+        except BaseException:
+            changed = [layer for layer in self._quantized_layers() if layer.length() > lengths.get(layer, 0)]
+            has_states = any(isinstance(layer, LinearAttentionLayer) for layer in self.layers)
+            if lengths and not any(lengths.values()):
+                self.reset()
+            elif has_states or not all(layer.can_crop_to(lengths.get(layer, 0)) for layer in changed):
+                self._is_torn = self._has_begun or bool(changed)
+            else:
+                for layer in changed:
+                    layer.crop(lengths.get(layer, 0) - layer.length())
+            raise
+
+    def _check_whole(self) -> None:
+        if self._is_torn:
+            raise ValueError(
+                "A step on this cache was interrupted between two layers, and cannot be taken back: the model keeps "
+                "linear-attention states, or the step was longer than its sliding window. Call `reset()`."
+            )
+
+    def _announce_step(self, tokens: int, find_padding: Callable[[int], Sequence[int] | None]) -> None:
+        """A model's layers are about to run. Given the length after the step, `find_padding` says where it ends."""
+        layers = (layer for layer in self.layers if isinstance(layer, QuantizedLayer) and not layer.is_cross_attention)
+        first = next(layers, None)
+        if first is not None and first.is_in_graph:
+            return
+        if self.config._has_exact_tokens and (first is None or first.lacks_real_tokens()):
+            self._padding = find_padding((0 if first is None else first.length()) + tokens)
+            if self._padding is not None and first is not None:
+                for layer in (first, *layers):
+                    layer.skip_padding(self._padding)
+        if first is not None:
+            first.check_room(first.host_length + tokens)
+            self._reserve(first, tokens)
+        self._has_begun = True
+
+    def _reserve(self, first: QuantizedLayer, tokens: int) -> None:
+        """Take a step's pages for all layers before any has changed, so that a lack of memory changes none."""
+        if first.sequences is not None and not first.sequences.has_room(tokens):
+            for layer in self._quantized_layers():
+                if layer.host_length == first.host_length and not layer.is_cross_attention:
+                    layer.reserve(tokens)
+
     def _select_sequences(self, choose: Callable[[Tensor], Tensor]) -> None:
         for layer in self._quantized_layers():
             layer.select_sequences(choose)
         for layer in self.layers:
-            if isinstance(layer, LinearAttentionLayer) and not isinstance(layer, GrowingLayer):
+            if isinstance(layer, LinearAttentionLayer) and not isinstance(layer, QuantizedLayer):
                 select_linear_states(layer, choose)
 
-    def _quantized_layers(self) -> list[GrowingLayer]:
-        return [layer for layer in self.layers if isinstance(layer, GrowingLayer)]
+    def _quantized_layers(self) -> list[QuantizedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
 
     def _add_layers_up_to(self, layer_idx: int) -> None:
         if self.config.layers is not None and layer_idx >= len(self.layers):
@@ -172,18 +246,12 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         if not spec.has_attention:
             self.layers.append(spec.stock_layer_class()(number_of_states=spec.states))
             return
-        is_fixed = self._max_cache_len is not None and not spec.is_cross_attention
-        arguments: tuple[Any, ...] = (
-            partial(self.config._schemes, len(self.layers)),
-            spec.window,
-            self._fused_attention,
-            self._max_cache_len if is_fixed else self.offloading,
-        )
-        layer: GrowingLayer
-        if spec.is_hybrid:
-            layer = (FixedHybridLayer if is_fixed else HybridLayer)(*arguments, number_of_states=spec.states)
-        else:
-            layer = (FixedLayer if is_fixed else GrowingLayer)(*arguments)
+        schemes = partial(self.config._schemes, len(self.layers))
+        max_cache_len = None if spec.is_cross_attention else self._max_cache_len
+        arguments = schemes, spec.window, max_cache_len, self._fused_attention, self.offloading
+        layer = HybridLayer(*arguments, number_of_states=spec.states) if spec.is_hybrid else QuantizedLayer(*arguments)
+        if self._padding is not None:
+            layer.skip_padding(self._padding)
         layer.is_cross_attention = self._is_cross_attention or spec.is_cross_attention
         self.layers.append(layer)
 
@@ -191,7 +259,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
 class _Codes(Sequence[Tensor]):
     """A copy of each filled layer's codes `[batch, heads, tokens, dim]`, made only for the layers asked for."""
 
-    def __init__(self, layers: list[GrowingLayer], side: int) -> None:
+    def __init__(self, layers: list[QuantizedLayer], side: int) -> None:
         self._layers, self._side = [layer for layer in layers if layer.is_initialized], side
 
     def __len__(self) -> int:
@@ -204,7 +272,11 @@ class _Codes(Sequence[Tensor]):
     def __getitem__(self, index: int | slice) -> Tensor | Sequence[Tensor]:
         if isinstance(index, slice):
             return _Codes(self._layers[index], self._side)
-        return self._layers[index].held_tokens()[self._side].codes
+        with self._layers[index].held() as (sequences, origin):
+            store = sequences.store
+            return read_tokens(
+                store, store.layout.sides[self._side], live_slots(store, sequences.context_from(origin))
+            ).codes
 
 
 def _check_options(config: object, max_cache_len: object, fused_attention: object, offloading: object) -> None:

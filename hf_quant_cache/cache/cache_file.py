@@ -1,9 +1,10 @@
 """A saved cache: one safetensors file in the logical layout, so that kernels are free to change theirs."""
 
+import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,12 @@ from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..config import CompressedTensorsQuantizedCacheConfig
+from ..ops.arguments import NO_WINDOW
 from . import saved_layer
-from .layer import GrowingLayer
+from .layer import QuantizedLayer
 
 FORMAT = "hf-quant-cache"
-VERSION = 2
+VERSION = 3
 MAX_LAYERS = 10_000
 
 _LINEAR_STATES = ("conv_states", "recurrent_states")
@@ -31,12 +33,14 @@ def write(
     config: CompressedTensorsQuantizedCacheConfig,
     options: dict[str, Any],
     layers: Sequence[Any],
+    fingerprint: str | None,
+    token_ids: Tensor | None,
 ) -> None:
-    tensors: dict[str, Tensor] = {}
+    tensors = {} if token_ids is None else {"token_ids": token_ids.to("cpu", torch.int64).contiguous()}
     descriptions = []
     for index, layer in enumerate(layers):
         description: dict[str, Any] = {}
-        if isinstance(layer, GrowingLayer) and layer.is_initialized:
+        if isinstance(layer, QuantizedLayer) and layer.length():
             description, own = saved_layer.describe(layer)
             for name, tensor in own.items():  # Copies, since safetensors refuses views of one another.
                 tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True).contiguous()
@@ -47,8 +51,9 @@ def write(
             }
             tensors |= _linear_tensors(f"layers.{index}", layer)
         descriptions.append(description)
-    contents = {"config": config.to_dict(), "options": options, "layers": descriptions}
+    contents = {"config": config.to_dict(), "options": options, "layers": descriptions, "model": fingerprint}
     metadata = {"format": FORMAT, "version": str(VERSION), "cache": json.dumps(contents)}
+    metadata["sha256"] = _checksum(metadata, sorted(tensors.items()))
 
     path = Path(file)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
@@ -60,6 +65,15 @@ def write(
         with draft.open("rb+") as stream:
             os.fsync(stream.fileno())
         draft.replace(path)
+
+
+def _checksum(metadata: dict[str, str], tensors: Iterable[tuple[str, Tensor]]) -> str:
+    """Of the version, the description and the tensors, which come in the order of their names."""
+    digest = hashlib.sha256(json.dumps([metadata["version"], metadata["cache"]]).encode())
+    for name, tensor in tensors:
+        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _linear_tensors(prefix: str, layer: LinearAttentionLayer) -> dict[str, Tensor]:
@@ -86,18 +100,39 @@ class SavedCache:
                 f"it has format version {metadata['version']}, and this release reads up to {VERSION}. "
                 "Upgrade hf-quant-cache to read newer files"
             )
+        if self._version >= 3 or "sha256" in metadata:
+            stored = ((name, tensors.get_tensor(name)) for name in sorted(tensors.keys()))
+            if _checksum(metadata, stored) != metadata.get("sha256"):
+                raise ValueError("it is damaged: its contents do not match their checksum")
         contents = json.loads(metadata["cache"])
+        self.fingerprint: str | None = contents.get("model")
+        if not isinstance(self.fingerprint, str | None):
+            raise ValueError("its model's fingerprint is not a string")
         self.config = CompressedTensorsQuantizedCacheConfig.from_dict(contents["config"])
         self.options: dict[str, Any] = contents["options"]
         self._tensors, self._layers = tensors, contents["layers"]
         self.layer_count = len(self._layers)
-        if max(self.layer_count, len(self.config.layers or ())) > MAX_LAYERS:
+        specs = self.config.layers or ()
+        if max(self.layer_count, len(specs), sum(spec.states for spec in specs) // 10) > MAX_LAYERS:
             raise ValueError(f"it describes more than {MAX_LAYERS} layers")
+        if any(spec.window is not None and not 0 < spec.window < NO_WINDOW for spec in specs):
+            raise ValueError("it describes a window that is not a positive number of tokens")
+        described = {str(index) for index, description in enumerate(self._layers) if description}
+        if {name.split(".")[1] for name in set(tensors.keys()) if name.startswith("layers.")} - described:
+            raise ValueError("it holds tensors of layers that it does not describe")
+
+    def token_ids(self) -> Tensor | None:
+        if "token_ids" not in set(self._tensors.keys()):
+            return None
+        ids = self._tensors.get_tensor("token_ids")
+        if ids.ndim != 2 or ids.dtype != torch.int64:
+            raise ValueError("token_ids is not a 2-D int64 tensor")
+        return ids.clone()
 
     def restore(self, layers: Sequence[Any], device: torch.device) -> None:
         for index, (layer, description) in enumerate(zip(layers, self._layers, strict=True)):
             if "length" in description:
-                saved_layer.restore(layer, self.config, description, partial(self._read, index, device), self._version)
+                saved_layer.restore(layer, description, partial(self._read, index, device), self._version)
             if "linear" in description:
                 self._restore_linear(f"layers.{index}", layer, description["linear"], device)
 
@@ -133,5 +168,5 @@ def opened(file: str | os.PathLike[str]) -> Iterator[SavedCache]:
         ) from error
     except ValueError as error:
         raise ValueError(f"Cannot load {file}: {str(error).rstrip('.')}.") from error
-    except (KeyError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"Cannot load {file}: its description is damaged ({error!r}).") from error

@@ -1,15 +1,16 @@
-"""What `update()` returns: keys and values that are dequantized only if something other than our kernel reads them."""
+"""One layer's keys and values as one step sees them, and the kernel's way to them."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import ops
-from ..ops import Span, Store
-from ..ops.dispatch import attend_unchecked
+from ..ops import Context, Scoring, Store
+from ..ops.arguments import POSITION_LIMIT, Pair
+from ..ops.dispatch import attention_problem
+from .lazy_states import LazyStates, NoGradient
 
 
 @dataclass
@@ -18,31 +19,58 @@ class Ledger:
 
     fused_calls: int = 0
     dequantized_calls: int = 0
-    overwrites: int = 0  # How often slots that held tokens were written again.
     # int64 [2], the same two counts for compiled and captured steps, which run no Python.
     device_calls: Tensor | None = None
+    changes: int = 0  # Steps, crops and the like.
+    was_fused: bool = False  # Whether the kernel read the latest step.
+    # The latest step's `ops.write`, while it waits for the kernel that attends, which saves a launch.
+    pending: tuple[Store, Context, Tensor, Tensor] | None = None
 
     def calls(self) -> tuple[int, int]:
         """All fused calls, and all dequantized ones."""
         fused, dequantized = (0, 0) if self.device_calls is None else self.device_calls.tolist()
         return self.fused_calls + fused, self.dequantized_calls + dequantized
 
+    def commit(self) -> None:
+        if self.pending is not None:
+            ops.write(*self.pending)
+            self.pending = None
+
 
 class History:
-    """One layer's keys and values, as one step sees them."""
+    """The stored tokens of `context`, and after them the step's `own` if it is a long one.
 
-    def __init__(self, store: Store, span: Span, ledger: Ledger, in_graph: bool = False) -> None:
-        self.store, self.span, self.ledger, self.in_graph = store, span, ledger, in_graph
-        self._overwrites = 0 if torch.compiler.is_compiling() else ledger.overwrites
-        self._states: tuple[Tensor, Tensor] | None = None
+    `table` keeps the pages from being reused. Without one they are overwritten in place, by the layer's next change.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        context: Context,
+        ledger: Ledger,
+        table: object,
+        own: Pair | None = None,
+        in_graph: bool = False,
+    ) -> None:
+        self.store, self.context, self.ledger, self.own = store, context, ledger, own
+        self._table, self._in_graph = table, in_graph
+        self._changes = 0 if torch.compiler.is_compiling() else ledger.changes
+        self._states: Pair | None = None
         self._counted_as_dequantized = False
+        self.gradient_source: Tensor | None = None  # Something in the history that a backward pass should reach.
 
-    def views(self) -> tuple[Tensor, Tensor]:
-        """Stand-ins for the keys and values `[batch, heads, tokens, dim]`."""
+    def __del__(self) -> None:
+        """Nobody read the step, and its caller is free to change the states."""
+        ledger = self.__dict__.get("ledger")
+        if ledger is not None and ledger.pending is not None and ledger.changes == self._changes:
+            ledger.commit()
+
+    def views(self) -> Pair:
+        """Stand-ins for the keys and values `[batch, heads, columns, dim]`."""
         if not torch.compiler.is_compiling():
-            return LazyStates(self, 0), LazyStates(self, 1)
+            return self._guarded(LazyStates(self, 0)), self._guarded(LazyStates(self, 1))
         # A compiler is lazy by itself: it drops this call when attention takes the codes instead.
-        keys, values = ops.dequantize(self.store, self.span)
+        keys, values = self._read()
         states = keys.detach(), values.detach()  # Dynamo sets attributes only on an operation's sole result.
         for side, tensor in enumerate(states):
             tensor.quantized_source = (self, side)  # type: ignore[attr-defined]
@@ -50,24 +78,74 @@ class History:
         self._counted_as_dequantized = True
         return states
 
-    def dequantized(self, new: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    def plain(self) -> Pair:
+        keys, values = self.dequantized()
+        return self._guarded(keys), self._guarded(values)
+
+    def dequantized(self) -> Pair:
         if self._states is None:
-            self._check_fresh()
-            self._states = ops.dequantize(self.store, self.span, new)
+            self._states = self._read()
             self._count(fused=0, dequantized=1)
         return self._states
 
-    def attend(
-        self, query: Tensor, mask: Tensor | None, scale: float | None, softcap: float | None, sinks: Tensor | None
-    ) -> Tensor:
-        self._check_fresh()
-        output = attend_unchecked(self.store, self.span, query, mask, scale, softcap, sinks)
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor | str:
+        """The kernel's answer, or the reason why it has none."""
+        if problem := attention_problem(self.store, self.context, query, scoring):
+            return problem
+        if self.own is not None and self.own[0].shape[2] != query.shape[2]:
+            return "A long step has more or fewer queries than keys."
+        ledger, is_compiling = self.ledger, torch.compiler.is_compiling()
+        rows, options = query, scoring
+        if torch.is_grad_enabled():
+            sinks, mask = (None if tensor is None else tensor.detach() for tensor in (scoring.sinks, scoring.mask))
+            rows, options = query.detach(), scoring._replace(sinks=sinks, mask=mask)
+        if is_compiling or self._changes != ledger.changes:
+            output = ops.attend(self.store, self._current_context(), rows, options, None, self.own)
+        else:
+            output = ops.attend(
+                self.store, self.context, rows, options, ledger.pending and ledger.pending[2:], self.own
+            )
+            ledger.pending, ledger.was_fused = None, True
         self._count(fused=1, dequantized=-1 if self._counted_as_dequantized else 0)
         self._counted_as_dequantized = False
-        return output
+        return self._guarded(output, query, scoring.mask, scoring.sinks)
+
+    def _read(self) -> Pair:
+        context = self._current_context()
+        states = ops.read(self.store, context)
+        if self.own is None:
+            return states
+        columns = context.length - context.origin + torch.arange(self.own[0].shape[2], device=states[0].device)
+        columns = columns.clamp(max=context.columns - 1)  # A graph may have run past the end.
+        keys, values = (side.index_copy_(2, columns, own) for side, own in zip(states, self.own, strict=True))
+        return keys, values
+
+    def _current_context(self) -> Context:
+        if torch.compiler.is_compiling():
+            return self.context
+        self.ledger.commit()
+        if self._changes == self.ledger.changes:
+            return self.context
+        if self._table is None:
+            raise ValueError(
+                "These keys and values came from an earlier `update()`, and the cache has overwritten them since. "
+                "Clone them before the next step, or read `layer.keys` and `layer.values`."
+            )
+        if (exact := self.context.exact) is None:
+            return self.context
+        marks = exact.marks.clone()
+        marks[:, 1] = POSITION_LIMIT  # Newer tokens have the recent rows now, so ours are read from their codes.
+        return self.context._replace(exact=exact._replace(marks=marks))
+
+    def _guarded(self, result: Tensor, *inputs: Tensor | None) -> Tensor:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            for source in (self.gradient_source, *inputs):
+                if source is not None and source.requires_grad:
+                    return NoGradient.apply(source, [result])
+        return result
 
     def _count(self, fused: int, dequantized: int) -> None:
-        if not self.in_graph:
+        if not self._in_graph:
             self.ledger.fused_calls += fused
             self.ledger.dequantized_calls += dequantized
         elif self.ledger.device_calls is not None:
@@ -75,15 +153,8 @@ class History:
                 if count:
                     counter.add_(count)
 
-    def _check_fresh(self) -> None:
-        if not torch.compiler.is_compiling() and self._overwrites != self.ledger.overwrites:
-            raise ValueError(
-                "These keys and values came from an earlier `update()`, and the cache has overwritten them since. "
-                "Clone them before the next step, or read `layer.keys` and `layer.values`."
-            )
 
-
-def shared_history(keys: Tensor, values: Tensor) -> History | None:
+def shared_history(keys: Any, values: Any) -> History | None:
     """The history that `keys` and `values` stand for, if they are an untouched pair."""
     key_source, value_source = getattr(keys, "quantized_source", None), getattr(values, "quantized_source", None)
     if key_source is None or value_source is None:
@@ -94,69 +165,8 @@ def shared_history(keys: Tensor, values: Tensor) -> History | None:
     if history is other:
         return history
     # Cross-attention reads `layer.keys` and `layer.values` one by one.
-    same_span = history.span.origin == other.span.origin and history.span.columns == other.span.columns
-    return history if same_span and history.store.keys.codes is other.store.keys.codes else None
-
-
-class LazyStates(Tensor):
-    """A read-only tensor that dequantizes its history at the first operation on it."""
-
-    quantized_source: tuple[History, int]  # And 0 for its keys or 1 for its values.
-
-    # Otherwise even `.shape` goes through Python.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, history: History, side: int) -> "LazyStates":
-        store = history.store
-        plane = store.values if side else store.keys
-        batch, heads, _, _ = plane.codes.shape
-        shape = (batch, heads, history.span.columns, plane.width)
-        view = Tensor._make_wrapper_subclass(cls, shape, dtype=store.dtype, device=plane.codes.device)
-        view.quantized_source = (history, side)
-        return view
-
-    def __init__(self, history: History, side: int) -> None:
-        pass
-
-    def _plain(self) -> Tensor:
-        history, side = self.quantized_source
-        return history.dequantized()[side]
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for index, parameter in enumerate(func._schema.arguments):
-                given = args[index] if index < len(args) else kwargs.get(parameter.name)
-                is_written = parameter.alias_info is not None and parameter.alias_info.is_write
-                if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
-                    _refuse_write()
-        args, kwargs = tree_map_only(cls, cls._plain, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        _refuse_write()
-
-    # These read memory without going through the dispatcher.
-
-    def data_ptr(self) -> int:
-        return self._plain().data_ptr()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._plain().numpy(force=force)
-
-    def tolist(self) -> list:
-        return self._plain().tolist()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._plain())
-
-    def __deepcopy__(self, memo: dict) -> Tensor:
-        return self._plain().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-
-def _refuse_write() -> NoReturn:
-    raise ValueError("Keys and values from a quantized cache are read-only: a write would not reach it. Clone them.")
+    ours, theirs = history.context, other.context
+    is_alike = (
+        ours.origin == theirs.origin and ours.columns == theirs.columns and ours.block_table is theirs.block_table
+    )
+    return history if is_alike else None

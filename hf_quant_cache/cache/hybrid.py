@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from .fixed_layer import FixedLayer
-from .layer import GrowingLayer
+from .layer import QuantizedLayer
 
 
 def select_linear_states(layer: LinearAttentionLayer, choose: Callable[[Tensor], Tensor]) -> None:
@@ -19,7 +18,7 @@ def select_linear_states(layer: LinearAttentionLayer, choose: Callable[[Tensor],
             return
 
 
-class HybridLayer(GrowingLayer, LinearAttentionLayer):
+class HybridLayer(QuantizedLayer, LinearAttentionLayer):
     """Quantized keys and values beside linear-attention states."""
 
     def __init__(self, *args: Any, number_of_states: int) -> None:
@@ -47,7 +46,3 @@ class HybridLayer(GrowingLayer, LinearAttentionLayer):
     def select_sequences(self, choose: Callable[[Tensor], Tensor]) -> None:
         super().select_sequences(choose)
         select_linear_states(self, choose)
-
-
-class FixedHybridLayer(HybridLayer, FixedLayer):
-    """The same, of fixed size."""

@@ -1,121 +1,175 @@
-"""One attention layer as the tensors of a saved cache, in the logical layout that `docs/usage.md` lists."""
+"""One attention layer as the tensors of a saved cache, in the layout that `docs/files.md` lists.
+
+Every claim of a description is checked against the tensors, which bound what is allocated.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..formats import INT4, MODEL_DTYPES, CodeType, pack_token_scales, unpack_token_scales
-from ..ops import Store, overlay
-from ..ops.reference import Tokens, pack_nibbles, unpack_nibbles
-from ..ops.store import CENTRE_ROW, FIRST_TOKENS, RECENT_TOKENS
-from .layer import GrowingLayer
+from .. import formats
+from ..formats import MODEL_DTYPES, CodeType
+from ..ops.allocation import empty_pages
+from ..ops.arguments import NO_WINDOW
+from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS, Side, layout_of, round_up
+from ..ops.tokens import Tokens
+from ..storage import Sequences, window_start
+from ..storage.records import Record, Scaled, exact_positions, oldest_recent, page_count, read_record, write_record
+from .layer import QuantizedLayer
 
-_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in MODEL_DTYPES}
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in MODEL_DTYPES}
 _SIDES = ("keys", "values")
+_EXACT_ROWS = FIRST_TOKENS + RECENT_TOKENS
 
 Reader = Callable[[str], Tensor]
 
 
-def describe(layer: GrowingLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def describe(layer: QuantizedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Plain data about a filled layer, and its tensors."""
-    store, length = layer.resident_store(), layer.length()
-    tensors = {} if store.overlay is None else _overlay_tensors(store, length)
-    for side, plane, tokens in zip(_SIDES, store[:2], map(Tokens.portable, layer.held_tokens()), strict=True):
-        is_packed = plane.code_type == INT4
-        codes = pack_nibbles(torch.nn.functional.pad(tokens.codes, (0, plane.width % 2))) if is_packed else tokens.codes
-        tensors[f"{side}.codes"] = codes
-        if tokens.scale_words is not None:
-            tensors[f"{side}.scales"], zero_points = unpack_token_scales(tokens.scale_words, plane.code_type)
-            tensors[f"{side}.zero_points"] = zero_points.to(torch.float16 if is_packed else torch.int8)
-            if store.overlay is not None:
-                tensors[f"{side}.is_centred"] = tokens.scale_words < 0
+    with layer.held() as (sequences, origin):
+        layout = sequences.store.layout
+        records = [read_record(sequences, side, origin) for side in layout.sides]
+    tensors = {}
+    for name, side, (tokens, centres, exact) in zip(_SIDES, layout.sides, records, strict=True):
+        (codes, words), code_type = tokens.portable(), side.code_type
+        if code_type.bits < 8:
+            codes = torch.cat(formats.pack_codes(pad(codes, (0, -side.width % 8)), code_type), -1)
+        tensors[f"{name}.codes"] = codes
+        if words is not None:
+            tensors[f"{name}.scales"], zero_points = formats.unpack_token_scales(words, code_type)
+            tensors[f"{name}.zero_points"] = zero_points.to(_zero_point_dtype(code_type))
+        if words is not None and centres is not None and exact is not None:
+            tensors[f"{name}.is_centred"] = words < 0
+            tensors[f"{name}.centres"], tensors[f"{name}.centre_scales"] = centres
+            tensors[f"{name}.exact"], tensors[f"{name}.exact_scales"] = exact
     description = {
-        "length": length,
-        "dtype": _DTYPE_NAMES[store.dtype],
-        "widths": [plane.width for plane in store[:2]],
-        "rotations": [plane.rotation for plane in store[:2]],
+        "length": sequences.length,
+        "dtype": str(layout.dtype).removeprefix("torch."),
+        "widths": [side.width for side in layout.sides],
+        "rotations": [side.rotation for side in layout.sides],
+        "first": sequences.firsts,
+        "recent_from": oldest_recent(sequences),
     }
     return description, tensors
 
 
-def restore(layer: GrowingLayer, config: Config, description: dict[str, Any], read: Reader, version: int) -> None:
-    """Version 1 had no int4, rotation or overlay. Its layers go on unrotated."""
-    widths, rotations = ([None] * 2, [1, 1]) if version == 1 else (description["widths"], description["rotations"])
-    has_overlay = version > 1 and config._has_overlay
-    keys, values = (
-        _tokens(read, *side, config.is_dynamic, has_overlay)
-        for side in zip(_SIDES, config._code_types, widths, strict=True)
+def restore(layer: QuantizedLayer, description: dict[str, Any], read: Reader, version: int) -> None:
+    codes = [read(f"{name}.codes") for name in _SIDES]
+    if any(side.ndim != 4 for side in codes) or codes[0].shape[:3] != codes[1].shape[:3] or 0 in codes[0].shape[:2]:
+        raise ValueError("a layer's codes are not 4-D tensors that differ only in width")
+    batch, heads, count, _ = codes[0].shape
+    length = description["length"]
+    if type(length) is not int or not 0 <= length - count <= window_start(length, layer.window) or length >= NO_WINDOW:
+        raise ValueError(f"{count} tokens do not fit a layer of length {length!r}")
+    if not count:  # Older releases saved layers that had been emptied.
+        return
+    if version == 1:  # It had no rotation, and its layers go on without one.
+        description = description | {"widths": [side.shape[3] for side in codes], "rotations": [1, 1]}
+    code_types = [scheme.code_type for scheme in layer.schemes()]
+    codes = [_unpacked(*side, version) for side in zip(_SIDES, codes, code_types, description["widths"], strict=True)]
+    store = layer.new_sequences(*(side[:, :, :0].to(_DTYPES[description["dtype"]]) for side in codes)).store
+
+    sides, origin, centre_dtype = [], length - count, store.layout.centre_dtype
+    for side, rotation in zip(store.layout.arguments[:2], description["rotations"], strict=True):
+        if rotation not in (1, side.rotation):
+            raise ValueError(f"a rotation of {rotation!r} does not fit heads of width {side.width}")
+        sides.append(side._replace(rotation=int(rotation)))
+    firsts, recent_from = [-FIRST_TOKENS] * batch, length  # No token is exact.
+    if centre_dtype is not None and version > 1:
+        firsts, recent_from = _marks(description, read, version, batch, heads)
+        if version == 2 or read("keys.centres").dtype == torch.float16:
+            centre_dtype = torch.float16
+
+    layout = layout_of(sides[0], sides[1], *store.layout.arguments[2:-1], centre_dtype)
+    sequences = Sequences(
+        store._replace(layout=layout, pages=empty_pages(layout, 0, codes[0].device)), batch, layer.window, origin
     )
-    if keys.codes.shape[:3] != values.codes.shape[:3]:
-        raise ValueError("a layer's keys and values differ in shape")
-    dtype, length = {name: dtype for dtype, name in _DTYPE_NAMES.items()}[description["dtype"]], description["length"]
-    layer.restore(
-        keys, values, dtype, int(length), partial(_complete, rotations, read if has_overlay else None, length)
+    sequences.reserve(count, keep_from=0)
+    sequences.advance(count)
+    sequences.mark(firsts, recent_from)
+    for name, side, side_codes in zip(_SIDES, layout.sides, codes, strict=True):
+        write_record(sequences, side, _record(read, name, side, side_codes, sequences, version))
+    if version == 2:  # It kept no exact tokens from before its window.
+        sequences.mark(firsts, max(recent_from, origin))
+    layer.adopt(sequences)
+
+
+def _marks(description: dict[str, Any], read: Reader, version: int, batch: int, heads: int) -> tuple[list[int], int]:
+    if version == 2:  # It repeated them for every head.
+        first, recent = (_tensor(read, name, (batch, heads), torch.int32) for name in ("first", "recent_from"))
+        if (first != first[:, :1]).any() or (recent != recent[0, 0]).any():
+            raise ValueError("its heads disagree on which tokens are exact")
+        description = description | {"first": first[:, 0].tolist(), "recent_from": int(recent[0, 0])}
+    firsts, recent_from = description["first"], description["recent_from"]
+    are_positions = all(type(mark) is int and -FIRST_TOKENS <= mark < NO_WINDOW for mark in (*firsts, recent_from))
+    if len(firsts) != batch or not are_positions:
+        raise ValueError("its exact tokens have no valid positions")
+    if recent_from < max(description["length"] - RECENT_TOKENS, 0):
+        raise ValueError(f"it claims more than {RECENT_TOKENS} recent tokens")
+    return firsts, recent_from
+
+
+def _zero_point_dtype(code_type: CodeType) -> torch.dtype:
+    return torch.int8 if code_type.bits == 8 else torch.float16
+
+
+def _unpacked(name: str, codes: Tensor, code_type: CodeType, width: int, version: int) -> Tensor:
+    is_packed = code_type.bits < 8
+    padded = round_up(width, 1 if not is_packed else 8 if version > 2 else 2)
+    if codes.dtype != (torch.uint8 if is_packed else code_type.dtype) or codes.shape[3] != code_type.bytes_for(padded):
+        raise ValueError(f"{name}.codes is not a 4-D {code_type.name} tensor for heads of width {width}")
+    if not is_packed:
+        return codes
+    planes = (codes if version > 2 else codes ^ 0x88).split([padded * bits // 8 for bits in code_type.planes], 3)
+    return formats.unpack_codes(list(planes), code_type)[..., :width]  # Version 2 had int4 in two's complement.
+
+
+def _record(read: Reader, name: str, side: Side, codes: Tensor, sequences: Sequences, version: int) -> Record:
+    if not side.is_dynamic:
+        return Record(Tokens(codes, None))
+    batch, heads, count, width = codes.shape
+    scales = _tensor(read, f"{name}.scales", codes.shape[:3], torch.float32)
+    zero_points = _tensor(read, f"{name}.zero_points", codes.shape[:3], _zero_point_dtype(side.code_type))
+    centre_dtype, pages = sequences.store.layout.centre_dtype, page_count(sequences.length - count, sequences.length)
+    has_centres = centre_dtype is not None and version > 1
+    is_centred = _tensor(read, f"{name}.is_centred", codes.shape[:3], torch.bool) if has_centres else None
+    tokens = Tokens(codes, formats.pack_token_scales(scales, zero_points, side.code_type, is_centred))
+    if centre_dtype is None:
+        return Record(tokens)
+    ones = scales.new_ones((batch, heads, pages))
+    if version == 1:
+        none = Scaled(codes.new_zeros((batch, heads, _EXACT_ROWS, width)), scales.new_ones((batch, heads, _EXACT_ROWS)))
+        return Record(tokens, Scaled(codes.new_zeros((*ones.shape, width)), ones), none)
+    if version == 2:
+        return _from_version_2(read, name, side, tokens, sequences, ones)
+    centres, exact = (
+        Scaled(
+            _tensor(read, f"{name}.{part}", (batch, heads, rows, width), dtype),
+            _tensor(read, f"{name}.{part.removesuffix('s')}_scales", (batch, heads, rows), torch.float32),
+        )
+        for part, rows, dtype in (("centres", pages, centre_dtype), ("exact", _EXACT_ROWS, torch.int16))
     )
+    return Record(tokens, centres, exact)
 
 
-def _tokens(read: Reader, side: str, code_type: CodeType, width: int | None, is_dynamic: bool, flags: bool) -> Tokens:
-    codes = read(f"{side}.codes")
-    if codes.ndim != 4 or codes.dtype != (torch.uint8 if code_type == INT4 else code_type.dtype):
-        raise ValueError(f"{side}.codes is not a 4-D {code_type.name} tensor")
-    if code_type == INT4:
-        codes = unpack_nibbles(codes)[..., :width]
-    if not is_dynamic:
-        return Tokens(codes, None)
-    scales, zero_points = read(f"{side}.scales"), read(f"{side}.zero_points")
-    if scales.dtype != torch.float32 or not scales.shape == zero_points.shape == codes.shape[:3]:
-        raise ValueError(f"the {side} do not have one float32 scale and one zero point per token and head")
-    is_centred = _shaped(read, f"{side}.is_centred", scales.shape) if flags else None
-    return Tokens(codes, pack_token_scales(scales, zero_points, code_type, is_centred))
+def _from_version_2(read: Reader, name: str, side: Side, tokens: Tokens, sequences: Sequences, ones: Tensor) -> Record:
+    """It had one float16 centre for each sequence, and exact tokens were unrounded codes under their own scales."""
+    batch, heads, count, width = tokens.codes.shape
+    assert tokens.words is not None and sequences.exact is not None
+    centre = _tensor(read, f"{name}.centre", (batch, heads, width), torch.float16)[:, :, None]
+    unrounded = _tensor(read, f"{name}.exact", (batch, heads, _EXACT_ROWS, width), torch.float16)
+    columns = exact_positions(sequences.exact.marks[:, 0], sequences.recent_from) - (sequences.length - count)
+    words = tokens.words.take_along_dim(columns.clamp(0, count - 1)[:, None], 2)[..., None]
+    states = formats.decode(unrounded, *formats.unpack_token_scales(words, side.code_type))
+    exact, scales = formats.quantize_symmetric((states + centre).where(words < 0, states), torch.int16)
+    return Record(tokens, Scaled(centre.expand(*ones.shape, width), ones), Scaled(exact, scales[..., 0]))
 
 
-def _complete(rotations: list[int], read: Reader | None, length: int, store: Store) -> Store:
-    for plane, rotation in zip(store[:2], rotations, strict=True):
-        if rotation not in (1, plane.rotation):
-            raise ValueError(f"a rotation of {rotation!r} does not fit heads of width {plane.width}")
-    keys, values = (plane._replace(rotation=int(size)) for plane, size in zip(store[:2], rotations, strict=True))
-    if store.overlay is not None and read is None:
-        store.overlay.marks[..., 1] = length
-    elif store.overlay is not None and read is not None:
-        marks = store.overlay.marks
-        marks.copy_(torch.stack([_shaped(read, name, marks.shape[:2]) for name in ("first", "recent_from")], -1))
-        if (marks[..., 1] < max(length - RECENT_TOKENS, 0)).any():
-            raise ValueError(f"it claims more than {RECENT_TOKENS} recent tokens")
-        order, _ = _in_position_order(marks, length)
-        for side, rows in zip(_SIDES, overlay.sides(store), strict=True):
-            centre = _shaped(read, f"{side}.centre", rows[:, :, 0].shape)
-            exact = _shaped(read, f"{side}.exact", rows[:, :, :CENTRE_ROW].shape)
-            rows[:, :, CENTRE_ROW] = centre
-            rows.scatter_(2, order.expand_as(exact), exact.half())
-    return store._replace(keys=keys, values=values)
-
-
-def _overlay_tensors(store: Store, length: int) -> dict[str, Tensor]:
-    assert store.overlay is not None
-    marks = store.overlay.marks
-    tensors = {"first": marks[..., 0], "recent_from": marks[..., 1]}
-    order, is_held = _in_position_order(marks, length)
-    for side, rows in zip(_SIDES, overlay.sides(store), strict=True):
-        tensors[f"{side}.centre"] = rows[:, :, CENTRE_ROW]
-        tensors[f"{side}.exact"] = rows.take_along_dim(order, 2).where(is_held, 0.0)  # Cropped tokens stay behind.
-    return tensors
-
-
-def _in_position_order(marks: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The overlay's rows `[batch, heads, rows, 1]`, the first tokens' and then the recent ones', and which are held."""
-    first, recent_from = marks.long()[..., None].unbind(2)
-    early = first + torch.arange(FIRST_TOKENS, device=marks.device)
-    recent = recent_from + torch.arange(RECENT_TOKENS, device=marks.device)
-    rows = torch.cat([early - first, FIRST_TOKENS + recent % RECENT_TOKENS], -1)
-    return rows[..., None], (torch.cat([early, recent], -1) < length)[..., None]
-
-
-def _shaped(read: Reader, name: str, shape: torch.Size) -> Tensor:
+def _tensor(read: Reader, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     tensor = read(name)
-    if tensor.shape != shape or not tensor.isfinite().all():
-        raise ValueError(f"{name} is not a finite tensor of shape {list(shape)}")
+    if tensor.shape != shape or tensor.dtype != dtype:
+        raise ValueError(f"{name} is not a {str(dtype).removeprefix('torch.')} tensor of shape {list(shape)}")
     return tensor

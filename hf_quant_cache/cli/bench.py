@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--paged",
         **_sizes(Shape, "BATCHxKV_HEADSxGROUPxDIMxTOKENS"),
-        help="time it over pages of 16, 32 and 256 tokens",
+        help="time it over pages of 16, 32 and 64 tokens",
     )
     parser.add_argument(
         "--serve",

@@ -53,7 +53,7 @@ def _facts(files: CheckpointFiles) -> dict[str, Any]:
 
 
 def _is_symmetric(config: Config) -> bool:
-    return not (config._has_overlay or config.key_zero_points or config.value_zero_points)
+    return not (config._has_exact_tokens or config.key_zero_points or config.value_zero_points)
 
 
 def _bytes_per_token(files: CheckpointFiles, config: Config) -> dict[str, int] | None:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..formats import Scheme
-from ..ops.overlay import bytes_per_head
+from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS
+from ..storage import PAGE_TOKENS
 from .peers import Peer
 
 
@@ -21,7 +22,7 @@ class _Tally:
     clipped: Tensor  # [heads]
     width: int
     bytes_per_head: int
-    overlay_bytes: int = 0  # Per head and sequence.
+    is_centred: bool = False
     tokens: int = 0
 
 
@@ -49,10 +50,10 @@ class StateCounts:
         keys, values = (tuple(_shares(self._tallies.get((side, layer))) for layer in layers) for side in (0, 1))
         size = sum(len(tally.clipped) * tally.bytes_per_head for tally in tallies)
         seen = sum(len(tally.clipped) * tally.width * tally.tokens for tally in tallies)
-        overlay = sum(len(tally.clipped) * tally.overlay_bytes for tally in tallies) / self.longest
+        extras = sum(len(tally.clipped) * _extra_bytes(tally, self.longest) for tally in tallies) / self.longest
         return {
             "bytes_per_token": size,
-            "bits_per_value": 8 * (size + overlay) / sum(len(tally.clipped) * tally.width for tally in tallies),
+            "bits_per_value": 8 * (size + extras) / sum(len(tally.clipped) * tally.width for tally in tallies),
             "clipped": sum(int(tally.clipped.sum()) for tally in tallies) / seen,
             "clipped_keys": keys,
             "clipped_values": values,
@@ -84,8 +85,7 @@ def _new_tally(scheme: Scheme | Peer | None, states: Tensor) -> _Tally:
         return _Tally(None, clipped, width, scheme.bytes_per_head(width))
     code_type = scheme.code_type
     if scheme.scales is None:
-        overlay = bytes_per_head(code_type, width) if code_type.is_integer else 0
-        return _Tally(None, clipped, width, code_type.token_bytes(width, is_dynamic=True), overlay)
+        return _Tally(None, clipped, width, code_type.token_bytes(width, is_dynamic=True), code_type.is_integer)
     # Up to half a step past the last code, a value is merely rounded.
     step = (
         1 if code_type.is_integer else 2 ** math.floor(math.log2(code_type.highest)) * torch.finfo(code_type.dtype).eps
@@ -96,6 +96,12 @@ def _new_tally(scheme: Scheme | Peer | None, states: Tensor) -> _Tally:
     )
     limits = (code_type.lowest - step / 2 - zero) * scale, (code_type.highest + step / 2 - zero) * scale
     return _Tally(limits, clipped, width, code_type.token_bytes(width, is_dynamic=False))
+
+
+def _extra_bytes(tally: _Tally, tokens: int) -> int:
+    """One head's centres and exact tokens, each with a float32 scale."""
+    centres, exact = -(-tokens // PAGE_TOKENS), FIRST_TOKENS + RECENT_TOKENS
+    return tally.is_centred * (centres * (tally.width + 4) + exact * (2 * tally.width + 4))
 
 
 def _shares(tally: _Tally | None) -> tuple[float, ...]:

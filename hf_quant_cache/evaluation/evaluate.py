@@ -29,7 +29,7 @@ from .scores import Scores
 # A step reads its own tokens quantized too, so this many at once give what decoding them one by one gives.
 _STEP_TOKENS = 16
 # But a step's later tokens push older ones out of the exact few, which its earlier tokens should still see there.
-_STEP_TOKENS_WITH_OVERLAY = 4
+_STEP_TOKENS_WITH_EXACT_TOKENS = 4
 # Short steps leave a processor idle, so several windows take them together.
 _BATCH_TOKENS, _BATCH_WINDOWS = 4096, 8
 
@@ -86,8 +86,8 @@ class _Trial:
         self._format = resolve(model, config)[0] if isinstance(config, Config) else PEERS.get(config or "")
         self._counts = StateCounts(self._format)
         self.scores = Scores()
-        has_overlay = isinstance(self._format, Config) and self._format._has_overlay
-        self.step_tokens = _STEP_TOKENS_WITH_OVERLAY if has_overlay else _STEP_TOKENS
+        has_exact_tokens = isinstance(self._format, Config) and self._format._has_exact_tokens
+        self.step_tokens = _STEP_TOKENS_WITH_EXACT_TOKENS if has_exact_tokens else _STEP_TOKENS
 
     def new_cache(self, feed: Feed) -> Cache:
         if self._format is None:

@@ -1,11 +1,18 @@
 """The hooks into transformers and compressed-tensors. None changes anything for other caches."""
 
 from ..cache import CompressedTensorsCache
-from . import attention, attention_name, bypass, forward, generation
+from . import attention, attention_name, bypass, forward, generation, padding, repeated_prompts
 
 __all__ = ["install", "uninstall"]
 
-_CACHE_PATCHES = (attention.INTERFACE_HOOK, attention.SDPA_GUARD, forward.CALL_HOOK, *bypass.PATCHES)
+_CACHE_PATCHES = (
+    attention.INTERFACE_HOOK,
+    attention.SDPA_GUARD,
+    forward.CALL_HOOK,
+    padding.MASK_HOOK,
+    repeated_prompts.PREFILL_HOOK,
+    *bypass.PATCHES,
+)
 
 
 def install() -> None:

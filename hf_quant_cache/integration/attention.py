@@ -34,7 +34,7 @@ def _fused_or_else(function: Attention, convention: Convention, /, *args: Any, *
         mask = keywords.pop("attention_mask")
     else:
         return function(*args, **kwargs)
-    if fused.is_quantized(keys, values, mask):
+    if fused.is_quantized(keys, values):
         scoring = convention(module, query, keys.shape[2], mask, keywords)
         if convention is conventions.eager and not isinstance(scoring, str):
             scoring = _objection_to_skipping(function, module, query, values, mask, keywords) or scoring
@@ -59,10 +59,10 @@ def _objection_to_skipping(
 
 def _run_foreign(function: Attention, /, *args: Any, **kwargs: Any) -> Any:
     """Another library's function may keep state or record its calls, so it always runs. It may well call ours."""
-    if len(args) < 4 or torch.compiler.is_compiling() or not fused.is_quantized(args[2], args[3], mask=...):
+    if len(args) < 4 or torch.compiler.is_compiling() or not fused.is_quantized(args[2], args[3]):
         return function(*args, **kwargs)
     output = function(*args, **kwargs)
-    if args[1].shape[2] == 1 and not fused.is_quantized(args[2], args[3], mask=...):
+    if args[1].shape[2] == 1 and not fused.is_quantized(args[2], args[3]):
         code = getattr(function, "__code__", None)  # Wrappers copy names, but not this.
         reason = (
             f"Attention runs through {f'a function in {code.co_filename}' if code else type(function).__name__}, "

@@ -46,7 +46,8 @@ def _watch(call: Callable[..., Any]) -> Callable[..., Any]:
         step = steps.Step(cache, bool(wants_weights))
         token = steps.running.set(step)
         try:
-            outputs = call(model, *args, **kwargs)
+            with cache._all_layers_or_none():
+                outputs = call(model, *args, **kwargs)
         finally:
             steps.running.reset(token)
         _check_history(model, cache, outputs, kwargs.get("use_cache", False))

@@ -3,13 +3,15 @@
 `PagePool` is the public interface. The names below it serve the rest of this package, and may change.
 """
 
-from .dispatch import allocate as allocate
-from .dispatch import append as append
+from .allocation import allocate as allocate
+from .arguments import Context as Context
+from .arguments import Exact as Exact
+from .arguments import Scoring as Scoring
+from .arguments import Store as Store
 from .dispatch import attend as attend
-from .dispatch import dequantize as dequantize
+from .dispatch import read as read
 from .dispatch import scatter as scatter
+from .dispatch import write as write
 from .page_pool import PagePool
-from .store import Span as Span
-from .store import Store as Store
 
 __all__ = ["PagePool"]

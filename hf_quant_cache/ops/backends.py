@@ -8,6 +8,8 @@ from types import ModuleType
 
 import torch
 
+from .layout import Layout
+
 BACKEND_VARIABLE = "HF_QUANT_CACHE_BACKEND"
 _BACKEND_OF_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 _BACKENDS = ("cpu", "triton", "reference")
@@ -19,7 +21,7 @@ def kernels(backend: str) -> ModuleType:
 
 
 @torch.compiler.assume_constant_result
-def choose_backend(device: torch.device) -> str:
+def choose_backend(device: torch.device, layout: Layout | None = None) -> str:
     forced = os.environ.get(BACKEND_VARIABLE)
     if not forced:
         return _best_backend(device.type)

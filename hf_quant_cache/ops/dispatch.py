@@ -1,183 +1,116 @@
-"""One signature per operation: check the arguments, then run the store's backend."""
+"""One signature per operation. Each backend is a module with these four functions, less the checks."""
 
 import torch
 from torch import Tensor
 
-from ..formats import MODEL_DTYPES, Scheme
+from ..formats import MODEL_DTYPES
 from . import traced
-from .backends import choose_backend, kernels
-from .store import (
-    CAPACITY_STEP,
-    MAX_ATTENTION_WIDTH,
-    POSITION_LIMIT,
-    TICKETS,
-    TILE,
-    Span,
-    Store,
-    allocate_plane,
-    batch_size,
-)
+from .arguments import POSITION_LIMIT, Context, Pair, Scoring, Store
+from .backends import kernels
 
 
-def allocate(schemes: tuple[Scheme, Scheme], keys: Tensor, values: Tensor, pages: int, page_tokens: int) -> Store:
-    """An empty store for states like `keys` and `values` `[batch, heads, tokens, width]`."""
-    if keys.ndim != 4 or values.ndim != 4 or keys.shape[:3] != values.shape[:3]:
-        raise ValueError(
-            "Keys and values must be [batch, heads, tokens, dim] and differ only in dim, "
-            f"got {tuple(keys.shape)} and {tuple(values.shape)}."
-        )
-    if values.dtype not in MODEL_DTYPES or keys.dtype != values.dtype:
-        raise ValueError(
-            f"Keys and values must both be float32, bfloat16 or float16, got {keys.dtype} and {values.dtype}."
-        )
-    if page_tokens <= 0 or page_tokens % TILE:
-        raise ValueError(f"A page must hold a multiple of {TILE} tokens, got {page_tokens}.")
-    backend = choose_backend(keys.device)
-    return Store(
-        allocate_plane(schemes[0], keys, pages, page_tokens),
-        allocate_plane(schemes[1], values, pages, page_tokens),
-        keys.dtype,
-        _new_tickets(backend, keys.device),
-        backend,
-    )
+def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
+    """Quantize `keys` and `values` `[batch, heads, tokens, width]` into the positions just before `context.length`.
 
-
-def moved(store: Store, device: torch.device) -> Store:
-    """A copy on `device`, served by that device's kernels."""
-    backend = choose_backend(device)
-    store = store.map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"))
-    return store._replace(tickets=_new_tickets(backend, device), backend=backend)
-
-
-def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
-    """Quantize `keys` and `values` `[batch, heads, tokens, width]` into the positions just before `span.end`."""
-    _check_span(store, span)
-    check_states(store, batch_size(store, span), keys, values)
+    A sequence that is longer than `origin + columns` is left as it is. The window is ignored. A token gets no codes
+    if its page is missing, or so old that a newer one has its entry in the table; it may be exact all the same.
+    Writing one token twice changes nothing. See `reference/writing.py` for the centres.
+    """
+    check_context(store, context)
+    check_states(store, context.block_table.shape[0], keys, values)
     if torch.compiler.is_compiling():
-        traced.append(*traced.flatten(store, span), keys.detach(), values.detach())
+        traced.write(*traced.flatten(store, context), keys.detach(), values.detach())
     else:
-        kernels(store.backend).append(store, span, keys, values)
+        kernels(store.backend).write(store, context, keys, values)
 
 
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Quantize `keys` and `values` `[tokens, heads, width]` into `slots` `[tokens]`, counted through all the pages."""
-    if slots.ndim != 1 or slots.dtype != torch.int64 or slots.device != store.device:
-        raise ValueError(f"The slots must be int64 [tokens] on {store.device}, got {slots.dtype} {list(slots.shape)}.")
-    for name, states, plane in (("keys", keys, store.keys), ("values", values, store.values)):
-        shape = [len(slots), store.heads, plane.width]
-        if list(states.shape) != shape or states.dtype != store.dtype or states.device != slots.device:
+    """Quantize `keys` and `values` `[tokens, heads, width]` into `slots` `[tokens]` of pages that have no centres."""
+    layout, device = store.layout, store.pages.device
+    if slots.ndim != 1 or slots.dtype != torch.int64 or slots.device != device:
+        raise ValueError(f"The slots must be int64 [tokens] on {device}, got {slots.dtype} {list(slots.shape)}.")
+    for name, states, side in (("keys", keys, layout.keys), ("values", values, layout.values)):
+        shape = [len(slots), layout.heads, side.width]
+        if list(states.shape) != shape or states.dtype != layout.dtype or states.device != device:
             raise ValueError(
-                f"The {name} must be {shape} in {store.dtype} on {slots.device}, "
+                f"The {name} must be {shape} in {layout.dtype} on {device}, "
                 f"got {list(states.shape)} in {states.dtype} on {states.device}."
             )
     kernels(store.backend).scatter(store, slots, keys, values)
 
 
-def dequantize(store: Store, span: Span, new: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """The keys and values `[batch, heads, span.columns, width]`, zero where not live.
-
-    `new` keys and values are appended first, by the same kernel.
-    """
-    _check_span(store, span)
+def read(store: Store, context: Context, wanted: tuple[bool, bool] = (True, True)) -> Pair:
+    """The keys and the values `[batch, heads, columns, width]`, zero where not live. An unwanted side is None."""
+    check_context(store, context)
     if torch.compiler.is_compiling():
-        if new is not None:
-            append(store, span, *new)
-        return traced.dequantize(*traced.flatten(store, span))
-    if new is not None:
-        check_states(store, batch_size(store, span), *new)
-    return kernels(store.backend).dequantize(store, span, *(new or (None, None)))
+        return traced.read(*traced.flatten(store, context))
+    return kernels(store.backend).read(store, context, wanted)
 
 
 def attend(
-    store: Store,
-    span: Span,
-    query: Tensor,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
+    store: Store, context: Context, query: Tensor, scoring: Scoring, new: Pair | None = None, own: Pair | None = None
 ) -> Tensor:
-    """Attention over the codes, returned as `[batch, steps, heads, value_width]`. A row that sees nothing is zero.
+    """Attention over the codes, as `[batch, query length, heads, value width]`. A row that sees nothing is zero.
+
+    It checks nothing, since a short step's time is mostly Python's: ask `attention_problem` first.
 
     Args:
-        query: `[batch, heads, steps, key_width]`; `heads` is a multiple of the store's.
-        mask: `[batch | 1, heads | 1, steps | 1, span.columns]`, bool (True attends) or added to the scores.
-            Without one, every step sees every live position.
-        scale: multiplies the scores; by default `key_width ** -0.5`.
-        softcap: the scores become `softcap * tanh(scores / softcap)` before the mask.
-        sinks: `[heads]`, one more logit in each softmax, which has no value.
+        query: `[batch, heads, query length, key width]`, of any length. `heads` is a multiple of the store's.
+        new: up to `TILE` tokens to `write` first.
+        own: in place of `new`, one token for each query row, which are not stored. They follow the stored ones, from
+            position `context.length`, and are read as they are.
     """
-    _check_span(store, span)
-    if problem := attention_problem(store, span, query, mask, sinks):
-        raise ValueError(problem)
-    return attend_unchecked(store, span, query, mask, scale, softcap, sinks)
+    if not torch.compiler.is_compiling():
+        return kernels(store.backend).attend(store, context, query, scoring, new, own)
+    if new is not None:
+        write(store, context, *new)
+    return traced.attend(*traced.flatten(store, context), query, *scoring[:5], *(own or (None, None)))
 
 
-def attend_unchecked(
-    store: Store,
-    span: Span,
-    query: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """For callers that have asked `attention_problem` already: a short step's time is mostly Python's."""
-    arguments = (query, mask, query.shape[3] ** -0.5 if scale is None else float(scale), float(softcap or 0), sinks)
-    if torch.compiler.is_compiling():
-        return traced.attend(*traced.flatten(store, span), *arguments)
-    return kernels(store.backend).attend(store, span, *arguments)
-
-
-def attention_problem(store: Store, span: Span, query: Tensor, mask: Tensor | None, sinks: Tensor | None) -> str | None:
+def attention_problem(store: Store, context: Context, query: Tensor, scoring: Scoring) -> str | None:
     """Why `attend` cannot take these arguments, if it cannot."""
     if query.ndim != 4 or query.dtype not in MODEL_DTYPES:
         return f"The query must be a 4-D float32, bfloat16 or float16 tensor, got {query.dtype} {tuple(query.shape)}."
-    batch, heads, steps, width = query.shape
-    if batch != batch_size(store, span) or heads % store.heads or width != store.keys.width:
+    layout, device, mask, sinks = store.layout, store.pages.device, scoring.mask, scoring.sinks
+    batch, heads, query_length, width = query.shape
+    if batch != context.block_table.shape[0] or heads % layout.heads or width != layout.keys.width:
         return f"The query {tuple(query.shape)} does not fit the stored keys."
-    if max(width, store.values.width) > MAX_ATTENTION_WIDTH:
-        return f"Fused attention takes heads up to {MAX_ATTENTION_WIDTH} wide."
     if mask is not None:
         shape = mask.shape
-        fits = len(shape) == 4 and shape[0] in (1, batch) and shape[1] in (1, heads) and shape[2] in (1, steps)
-        if not fits or shape[3] != span.columns or not (mask.dtype == torch.bool or mask.dtype in MODEL_DTYPES):
-            return f"The mask must be bool or float and broadcast to {(batch, heads, steps, span.columns)}."
+        fits = len(shape) == 4 and shape[0] in (1, batch) and shape[1] in (1, heads) and shape[2] in (1, query_length)
+        if not fits or shape[3] != context.columns or not (mask.dtype == torch.bool or mask.dtype in MODEL_DTYPES):
+            return f"The mask must be bool or float and broadcast to {(batch, heads, query_length, context.columns)}."
+        if mask.device != device:
+            return f"The mask must be on the store's device, {device}."
     if sinks is not None and (sinks.shape != (heads,) or sinks.dtype not in MODEL_DTYPES):
         return f"There must be one float sink for each of the {heads} query heads."
-    device = store.device
-    if query.device != device or any(extra is not None and extra.device != device for extra in (mask, sinks)):
-        return f"The query, mask and sinks must be on the store's device, {device}."
+    if query.device != device or (sinks is not None and sinks.device != device):
+        return f"The query and sinks must be on the store's device, {device}."
     return None
 
 
 def check_states(store: Store, batch: int, keys: Tensor, values: Tensor) -> None:
-    expected = (batch, store.heads, keys.shape[2] if keys.ndim == 4 else 0)
-    device = store.device
-    for name, states, plane in (("keys", keys, store.keys), ("values", values, store.values)):
-        if states.shape != (*expected, plane.width) or states.dtype != store.dtype or states.device != device:
+    layout, device, tokens = store.layout, store.pages.device, keys.shape[2] if keys.ndim == 4 else 0
+    for name, states, side in (("keys", keys, layout.keys), ("values", values, layout.values)):
+        is_alike = states.dtype == layout.dtype and states.device == device
+        if states.shape != (batch, layout.heads, tokens, side.width) or not is_alike:
             raise ValueError(
-                f"The cache holds {name} of shape [{batch}, {store.heads}, tokens, {plane.width}] in {store.dtype} on "
+                f"The cache holds {name} of shape [{batch}, {layout.heads}, tokens, {side.width}] in {layout.dtype} on "
                 f"{device}, but got {list(states.shape)} in {states.dtype} on {states.device}."
             )
 
 
-def _check_span(store: Store, span: Span) -> None:
-    end, reach, origin, columns, table = span
-    if reach < 0 or origin < 0 or columns < 0 or reach + origin + columns >= POSITION_LIMIT:
-        raise ValueError(f"A span's reach, origin and columns must be positive, and below {POSITION_LIMIT} together.")
-    if table is None:
-        if store.page_tokens % CAPACITY_STEP or min(reach, columns) > store.page_tokens:
-            raise ValueError(f"Without a block table, a page must be a multiple of {CAPACITY_STEP} and hold the span.")
-    elif store.overlay is not None:
-        raise ValueError("An overlay belongs to one sequence, so it cannot be used with a block table.")
-    elif table.ndim != 2 or table.dtype != torch.int32 or not table.is_contiguous() or table.device != store.device:
-        raise ValueError("The block table must be contiguous int32 [batch, pages] on the store's device.")
-    if isinstance(end, Tensor):
-        fits = end.shape in ((), (batch_size(store, span),)) and end.is_contiguous()
-        if not fits or end.dtype != torch.int64 or end.device != store.device:
-            raise ValueError("A span's end must be an int, or contiguous int64 [] or [batch] on the store's device.")
-
-
-def _new_tickets(backend: str, device: torch.device) -> Tensor:
-    return torch.zeros(TICKETS if backend == "triton" else 0, dtype=torch.int32, device=device)
+def check_context(store: Store, context: Context) -> None:
+    table, length, window, origin, columns, exact, _ = context
+    device = store.pages.device
+    if window < 0 or origin < 0 or columns < 0 or window + origin + columns >= POSITION_LIMIT:
+        raise ValueError(f"A window, an origin and columns must be positive, and below {POSITION_LIMIT} together.")
+    is_table = table.ndim == 2 and table.shape[1] > 0 and table.dtype == torch.int32 and table.is_contiguous()
+    if not is_table or table.device != device:
+        raise ValueError("The block table must be contiguous int32 [batch, entries] on the store's device.")
+    if (exact is None) != (store.layout.centre_dtype is None):
+        raise ValueError("Pages with centres need exact tokens, and other pages take none.")
+    if isinstance(length, Tensor):
+        fits = length.shape in ((), table.shape[:1]) and length.is_contiguous()
+        if not fits or length.dtype != torch.int64 or length.device != device:
+            raise ValueError("A length must be an int, or contiguous int64 [] or [batch] on the store's device.")

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..formats import E4M3_FNUZ, MODEL_DTYPES, Scheme, code_type_named
 from . import dispatch
-from .backends import kernels
-from .store import POSITION_LIMIT, Plane, Span
+from .allocation import allocate
+from .arguments import NO_WINDOW, Context, Scoring
+from .layout import Side
 
 Scales = float | Sequence[float] | Tensor
 
@@ -49,7 +50,7 @@ class PagePool:
         keys = Scheme(code_type_named(codes), _static_scales("key_scales", key_scales, kv_heads))
         values = Scheme(code_type_named(codes), _static_scales("value_scales", value_scales, kv_heads))
         like = torch.empty(1, kv_heads, 0, head_dim, dtype=dtype, device=device)
-        self._store = dispatch.allocate((keys, values), like, like, pages, page_tokens)
+        self._store = allocate((keys, values), like, like, pages, page_tokens)
 
     @property
     def backend(self) -> str:
@@ -59,7 +60,7 @@ class PagePool:
     @property
     def nbytes(self) -> int:
         """Of the pages: codes, and scales where they are dynamic."""
-        return sum(tensor.nbytes for tensor in self._store.paged_tensors())
+        return self._store.pages.nbytes
 
     @torch.compiler.disable
     def append(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
@@ -98,39 +99,38 @@ class PagePool:
             softcap: the scores become `softcap * tanh(scores / softcap)`.
             sinks: `[query_heads]`, one more logit in each softmax, which has no value.
         """
-        store, span = self._store, self._span(block_table, lengths)
+        store, context = self._store, self._context(block_table, lengths)
         if window is not None:
             if type(window) is not int or window < 1:
                 raise ValueError(f"`window` must be a positive integer or None, got {window!r}.")
-            span = span._replace(reach=min(window, span.reach))
+            context = context._replace(window=min(window, NO_WINDOW))
         if query.ndim != 3:
             raise ValueError(f"The query must be [batch, query_heads, head_dim], got {tuple(query.shape)}.")
         query = query[:, :, None]
-        if problem := dispatch.attention_problem(store, span, query, None, sinks):
+        scoring = Scoring(float(query.shape[3] ** -0.5 if scale is None else scale), float(softcap or 0), sinks)
+        if problem := dispatch.attention_problem(store, context, query, scoring):
             raise ValueError(problem)
-        qk_scale = _query_head_scales("qk_scale", qk_scale, store.keys, query.shape[1])
-        v_scale = _query_head_scales("v_scale", v_scale, store.values, query.shape[1])
-        numbers = float(query.shape[3] ** -0.5 if scale is None else scale), float(softcap or 0)
-        return kernels(store.backend).attend(store, span, query, None, *numbers, sinks, qk_scale, v_scale)[:, 0]
+        qk_scale = _query_head_scales("qk_scale", qk_scale, store.layout.keys, query)
+        v_scale = _query_head_scales("v_scale", v_scale, store.layout.values, query)
+        return dispatch.attend(store, context, query, scoring._replace(qk_scale=qk_scale, v_scale=v_scale))[:, 0]
 
     @torch.compiler.disable
     def dequantize(self, block_table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values `[batch, kv_heads, columns * page_tokens, head_dim]`, zero past each length."""
-        return dispatch.dequantize(self._store, self._span(block_table, lengths))
+        return dispatch.read(self._store, self._context(block_table, lengths))
 
     @torch.compiler.disable
     def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
         """Copy whole pages with their scales, to fork a sequence. Both are int64 `[count]` on the CPU."""
+        memory = self._store.pages
         for pages in (sources, targets):
             fits = pages.ndim == 1 and pages.shape == sources.shape and pages.dtype == torch.int64 and pages.is_cpu
-            if not fits or not ((pages >= 0) & (pages < self._store.pages)).all():
-                raise ValueError(f"Give two int64 CPU tensors of as many pages, each below {self._store.pages}.")
-        sources, targets = sources.to(self._store.device), targets.to(self._store.device)
-        for tensor in self._store.paged_tensors():
-            tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+            if not fits or not ((pages >= 0) & (pages < len(memory))).all():
+                raise ValueError(f"Give two int64 CPU tensors of as many pages, each below {len(memory)}.")
+        memory.index_copy_(0, targets.to(memory.device), memory.index_select(0, sources.to(memory.device)))
 
-    def _span(self, block_table: Tensor, lengths: Tensor) -> Span:
-        device = self._store.device
+    def _context(self, block_table: Tensor, lengths: Tensor) -> Context:
+        device = self._store.pages.device
         if block_table.ndim != 2 or not block_table.shape[1] or block_table.dtype != torch.int32:
             raise ValueError(
                 f"The block table must be int32 [batch, columns], got {block_table.dtype} {tuple(block_table.shape)}."
@@ -141,10 +141,10 @@ class PagePool:
             )
         if block_table.device != device or lengths.device != device:
             raise ValueError(f"The block table and the lengths must be on the pool's device, {device}.")
-        columns = block_table.shape[1] * self._store.page_tokens
-        if 2 * columns >= POSITION_LIMIT:
-            raise ValueError(f"A block table may cover fewer than {POSITION_LIMIT // 2} tokens, got {columns}.")
-        return Span(lengths.long().contiguous(), POSITION_LIMIT // 2, 0, columns, block_table.contiguous())
+        columns = block_table.shape[1] * self._store.layout.page_tokens
+        if columns >= NO_WINDOW:
+            raise ValueError(f"A block table may cover fewer than {NO_WINDOW} tokens, got {columns}.")
+        return Context(block_table.contiguous(), lengths.long().contiguous(), NO_WINDOW, 0, columns)
 
 
 def _static_scales(name: str, scales: Scales | None, heads: int) -> tuple[float, ...] | None:
@@ -156,12 +156,13 @@ def _static_scales(name: str, scales: Scales | None, heads: int) -> tuple[float,
     return numbers
 
 
-def _query_head_scales(name: str, scales: Tensor | None, plane: Plane, heads: int) -> Tensor | None:
+def _query_head_scales(name: str, scales: Tensor | None, side: Side, query: Tensor) -> Tensor | None:
     if scales is None:
         return None
-    if plane.is_dynamic:
+    heads = query.shape[1]
+    if side.is_dynamic:
         raise ValueError(f"`{name}` stands in for static scales, but this pool stores one for each token.")
-    if scales.shape != (heads,) or scales.dtype not in MODEL_DTYPES or scales.device != plane.codes.device:
+    if scales.shape != (heads,) or scales.dtype not in MODEL_DTYPES or scales.device != query.device:
         raise ValueError(f"`{name}` must hold one float for each of the {heads} query heads, on the pool's device.")
     scales = scales.float().contiguous()
-    return scales * 2 if plane.code_type == E4M3_FNUZ else scales
+    return scales * 2 if side.code_type == E4M3_FNUZ else scales

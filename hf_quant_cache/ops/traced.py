@@ -1,60 +1,76 @@
 """The operations as custom ops, for `torch.compile`. Eager calls skip these: the dispatcher costs tens of µs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ..formats import CODE_TYPES, E4M3_FNUZ, MODEL_DTYPES
+from .arguments import Context, Exact, Pair, Scoring, Store, empty_attention_output, empty_states
 from .backends import kernels
-from .store import Overlay, Plane, Span, Store, empty_attention_output, empty_history
+from .layout import LAYOUTS
 
-_CODE_TYPE_OF_ID = {code_type.kernel_id: code_type for code_type in (*CODE_TYPES.values(), E4M3_FNUZ)}
-# A custom op takes no tuples of mixed kinds, so every op starts with a flattened store and span.
-_PLACE = "Tensor{}[] tensors, Tensor? end, Tensor? table, SymInt[] numbers, str backend"
-
-Place = tuple[list[Tensor], Tensor | None, Tensor | None, list[int], str]
-
-
-def flatten(store: Store, span: Span) -> Place:
-    end_tensor, end = (span.end, 0) if isinstance(span.end, Tensor) else (None, span.end)
-    numbers = [end, span.reach, span.origin, span.columns, MODEL_DTYPES.index(store.dtype)]
-    for plane in (store.keys, store.values):
-        numbers += [plane.code_type.kernel_id, plane.width, plane.rotation]
-    return store.tensors(), end_tensor, span.table, numbers, store.backend
-
-
-def _unflatten(
-    tensors: list[Tensor], end_tensor: Tensor | None, table: Tensor | None, numbers: list[int], backend: str
-) -> tuple[Store, Span]:
-    end, reach, origin, columns, dtype = numbers[:5]
-    keys = Plane(tensors[0], tensors[1], _CODE_TYPE_OF_ID[numbers[5]], *numbers[6:8])
-    values = Plane(tensors[2], tensors[3], _CODE_TYPE_OF_ID[numbers[8]], *numbers[9:11])
-    overlay = Overlay(*tensors[5:]) if tensors[5:] else None
-    span = Span(end if end_tensor is None else end_tensor, reach, origin, columns, table)
-    return Store(keys, values, MODEL_DTYPES[dtype], tensors[4], backend, overlay), span
-
-
-def _run(name: str, arguments: tuple) -> object:
-    store, span = _unflatten(*arguments[:5])
-    return getattr(kernels(store.backend), name)(store, span, *arguments[5:])
-
-
-append = torch.library.custom_op(
-    "hf_quant_cache::append",
-    lambda *arguments: _run("append", arguments),
-    mutates_args=["tensors"],
-    schema=f"({_PLACE.format('(a!)')}, Tensor keys, Tensor values) -> ()",
+# A custom op takes no tuples of mixed kinds, so every op starts with a flattened store and context.
+_FLAT = (
+    "Tensor{}[] memory, Tensor table, Tensor? constants, Tensor? marks, Tensor? length, SymInt[] numbers, str backend"
 )
-dequantize = torch.library.custom_op(
-    "hf_quant_cache::dequantize",
-    lambda *arguments: _run("dequantize", (*arguments, None, None)),
-    mutates_args=[],
-    schema=f"({_PLACE.format('')}) -> (Tensor, Tensor)",
+_FLAT_COUNT = _FLAT.count(",") + 1
+_SCORING = "float scale, float softcap, Tensor? sinks, Tensor? mask, SymInt causal_window"
+
+
+def flatten(store: Store, context: Context) -> tuple[Any, ...]:
+    length_tensor, length = (context.length, 0) if isinstance(context.length, Tensor) else (None, context.length)
+    numbers = [store.layout.index, length, context.window, context.origin, context.columns]
+    exact = context.exact
+    memory, marks = (
+        ([store.pages], None) if exact is None else ([store.pages, exact.firsts, exact.recents], exact.marks)
+    )
+    return memory, context.block_table, store.constants, marks, length_tensor, numbers, store.backend
+
+
+def _unflatten(arguments: tuple[Any, ...]) -> tuple[Store, Context]:
+    memory, table, constants, marks, length_tensor, numbers, backend = arguments[:_FLAT_COUNT]
+    layout, length, window, origin, columns = numbers
+    exact = None if marks is None else Exact(memory[1], memory[2], marks)
+    context = Context(table, length if length_tensor is None else length_tensor, window, origin, columns, exact)
+    return Store(LAYOUTS[int(layout)], memory[0], constants, backend), context
+
+
+def _write(*arguments: Any) -> None:
+    store, context = _unflatten(arguments)
+    kernels(store.backend).write(store, context, *arguments[_FLAT_COUNT:])
+
+
+def _read(*arguments: Any) -> Pair:
+    store, context = _unflatten(arguments)
+    return kernels(store.backend).read(store, context, (True, True))
+
+
+def _empty_pair(*arguments: Any) -> Pair:
+    store, context = _unflatten(arguments)
+    return empty_states(store, context, store.layout.keys), empty_states(store, context, store.layout.values)
+
+
+def _attend(*arguments: Any) -> Tensor:
+    store, context = _unflatten(arguments)
+    query, *scoring, keys, values = arguments[_FLAT_COUNT:]
+    own = None if keys is None else (keys, values)
+    return kernels(store.backend).attend(store, context, query, Scoring(*scoring), None, own)
+
+
+write = torch.library.custom_op(
+    "hf_quant_cache::write",
+    _write,
+    mutates_args=["memory"],
+    schema=f"({_FLAT.format('(a!)')}, Tensor keys, Tensor values) -> ()",
+)
+read = torch.library.custom_op(
+    "hf_quant_cache::read", _read, mutates_args=[], schema=f"({_FLAT.format('')}) -> (Tensor, Tensor)"
 )
 attend = torch.library.custom_op(
     "hf_quant_cache::attend",
-    lambda *arguments: _run("attend", arguments),
-    mutates_args=[],  # The tickets are back at zero when it ends.
-    schema=f"({_PLACE.format('')}, Tensor query, Tensor? mask, float scale, float softcap, Tensor? sinks) -> Tensor",
+    _attend,
+    mutates_args=[],
+    schema=f"({_FLAT.format('')}, Tensor query, {_SCORING}, Tensor? own_keys, Tensor? own_values) -> Tensor",
 )
-dequantize.register_fake(lambda *place: empty_history(*_unflatten(*place)))
-attend.register_fake(lambda *arguments: empty_attention_output(_unflatten(*arguments[:5])[0], arguments[5]))
+read.register_fake(_empty_pair)
+attend.register_fake(lambda *arguments: empty_attention_output(_unflatten(arguments)[0], arguments[_FLAT_COUNT]))

@@ -1,10 +1,11 @@
 """Lays quantized pages out in the memory that transformers' paged cache hands to its allocators.
 
-transformers gives a request blocks: one page for each layer of a kind. Here the memory is cut into a region for each
-of a store's paged tensors, and page `block * layers + layer` has its place in every region.
+transformers gives a request blocks, each for `page_size` tokens of all layers of a kind, and copies, swaps and shares
+them as plain bytes. A centre serves at most 64 tokens, so a block is cut into equal parts, each with one of our pages
+for every layer. The parts end in room for the exact first tokens, which a request keeps in its first block.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,63 +13,52 @@ from torch import Tensor
 from transformers.generation.continuous_batching.cache_allocators import FullAttentionCacheAllocator
 
 from ..ops import Store
+from ..ops.layout import ALIGNMENT, FIRST_TOKENS, round_up
+from ..storage import SHORT_STEP
 
 
 class QuantizedAllocator(FullAttentionCacheAllocator):
     """The pages of all full-attention layers, or of all sliding ones. The parent keeps the books."""
 
-    rows_per_token = 1  # So that a block table's entries count pages.
+    rows_per_token = 1
 
     def __init__(
-        self, index: int, kind: str, samples: Mapping[int, Store], window: int | None, allow_block_sharing: bool
+        self, index: int, kind: str, stores: Mapping[int, Store], page_size: int, window: int | None, may_share: bool
     ) -> None:
-        """`samples` holds a store of one page for each layer."""
-        self.layer_type, self.sliding_window, self.stores = kind, window, dict(samples)
+        """`stores` holds an empty one for each layer."""
+        self.layer_type, self.sliding_window, self.stores = kind, window, dict(stores)
+        self.firsts: dict[int, Tensor] = {}  # By layer, for `Exact`.
         self.supports_block_sharing = window is None  # A ring is overwritten as its request goes on.
-        sample = next(iter(samples.values()))
-        page_bytes = sum(tensor.nbytes for tensor in sample.paged_tensors())
-        self._before_cache_tensor_init(index, list(samples), sample.page_tokens, page_bytes, allow_block_sharing)
+        page_tokens = next(iter(stores.values())).layout.page_tokens
+        self.parts = page_size // page_tokens
+        # A short step is stored before it is read, and a page is reused whole.
+        self.ring_blocks = window and -(-(window + SHORT_STEP + page_tokens) // page_size)
+        self._page_starts, self._first_starts, end = {}, {}, 0
+        for layer, store in stores.items():
+            self._page_starts[layer], end = end, end + store.layout.heads * store.layout.page_bytes
+        ends = [end] * self.parts
+        for layer, store in stores.items():
+            if store.layout.centre_dtype is not None:
+                part = ends.index(min(ends))
+                self._first_starts[layer] = part, ends[part]
+                ends[part] += store.layout.heads * FIRST_TOKENS * store.layout.exact_width * 2
+        # The parent wants as many bytes for each layer.
+        bytes_per_layer = round_up(-(-max(ends) // len(stores)), ALIGNMENT) * self.parts
+        self._before_cache_tensor_init(index, list(stores), page_size, bytes_per_layer, may_share)
 
     def register_cache_tensor(self, bytes_per_sector: int, non_trash_bytes: int, memory: Tensor, pool: Any) -> None:
         self._after_cache_tensor_init(non_trash_bytes, bytes_per_sector, memory, pool)
-        pages = len(memory) // self.bytes_per_page
-        whole = [_spread_over(memory, sample, pages) for sample in self.stores.values()]
-        self._copy_view = _Blocks(whole[0].paged_tensors(), self.pages_per_block)
-        # Each layer's store starts a page later, so that one block table serves them all.
-        for offset, (layer, store) in enumerate(zip(self.layer_indices, whole, strict=True)):
-            self.stores[layer] = _from_page(store, offset)
-
-    def pages_of(self, request_id: str) -> list[int]:
-        return [block * self.pages_per_block for block in self.block_table[request_id]]
+        self._copy_view = memory.view(-1, self.bytes_per_block)
+        parts = memory.view(len(self._copy_view), self.parts, -1)
+        for layer, store in self.stores.items():
+            layout, start = store.layout, self._page_starts[layer]
+            pages = parts.flatten(0, 1)[:, start : start + layout.heads * layout.page_bytes]
+            self.stores[layer] = store._replace(pages=pages.unflatten(1, (layout.heads, -1)))
+        for layer, (part, start) in self._first_starts.items():
+            layout = self.stores[layer].layout
+            rows = parts[:, part, start : start + layout.heads * FIRST_TOKENS * layout.exact_width * 2]
+            self.firsts[layer] = rows.view(torch.int16).unflatten(1, (layout.heads, FIRST_TOKENS, -1))
 
     def _compute_blocks_needed(self, allocated_blocks: int, past_length: int, query_length: int) -> int:
-        length = past_length + query_length
-        return super()._compute_blocks_needed(allocated_blocks, 0, min(length, self.sliding_window or length))
-
-
-def _spread_over(memory: Tensor, sample: Store, pages: int) -> Store:
-    regions = iter(memory.split([pages * tensor.nbytes for tensor in sample.paged_tensors()]))
-    places = {id(tensor): next(regions) for tensor in sample.paged_tensors()}
-    return sample.map_pages(lambda tensor: places[id(tensor)].view(tensor.dtype).view(pages, *tensor.shape[1:]))
-
-
-def _from_page(store: Store, first: int) -> Store:
-    return store.map_pages(lambda tensor: tensor[first:])
-
-
-class _Blocks:
-    """Stands for the uint8 `[blocks, bytes]` tensor through which transformers forks and offloads a request.
-
-    A row is the block's part of every region, so scales travel with their codes.
-    """
-
-    def __init__(self, regions: Sequence[Tensor], pages_per_block: int) -> None:
-        self._parts = [region.view(torch.uint8).view(len(region) // pages_per_block, -1) for region in regions]
-        self.device = regions[0].device
-
-    def index_select(self, axis: int, blocks: Tensor) -> Tensor:
-        return torch.cat([part.index_select(axis, blocks) for part in self._parts], 1)
-
-    def index_copy_(self, axis: int, blocks: Tensor, rows: Tensor) -> None:
-        for part, columns in zip(self._parts, rows.split([part.shape[1] for part in self._parts], 1), strict=True):
-            part.index_copy_(axis, blocks, columns)
+        needed = super()._compute_blocks_needed(allocated_blocks, past_length, query_length)
+        return min(needed, self.ring_blocks - allocated_blocks) if self.ring_blocks else needed

@@ -1,6 +1,7 @@
 """transformers' continuous-batching manager, building our cache in place of its own."""
 
 import operator
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -19,8 +20,9 @@ from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import attention
 from ..integration.cache_request import names_our_backend, resolve
 from ..ops.backends import choose_backend
-from ..ops.store import TILE
+from ..ops.layout import TILE
 from .paged_cache import ATTENTION_NAME, QuantizedPagedCache, StateShapes, check_architecture
+from .steps import EXTRA_COLUMNS
 
 # The block table is rewritten at every step. A longer request is served too, but outside of CUDA graphs.
 MAX_TABLE_COLUMNS = 1024
@@ -64,9 +66,10 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         columns = _table_columns(model, batching, hints)
         super().__init__(model, generation_config, _with_our_defaults(batching, model.device), hints)
         # transformers grants a block table to flash attention alone.
-        self.continuous_batching_config.max_blocks_per_request = columns
+        self.continuous_batching_config.max_blocks_per_request = columns and columns + EXTRA_COLUMNS
         self.cache_config, self._hints = cache_config, hints
-        self._calls = [0, 0]  # Fused, dequantized.
+        self._fused_calls = Counter[str]()
+        self._bytes_per: dict[str, int] = {}  # Of the latest cache, which is a small one while memory is measured.
         self._backend: str | None = None
         self._while_running = ExitStack()
 
@@ -84,9 +87,11 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         """The pages' memory, of which `used_bytes` belongs to requests or kept prefixes, and attention's routes."""
         allocated = used = 0
         if (processor := self.batch_processor) is not None:
-            allocated = processor.cache.num_sectors * processor.cache.bytes_per_sector
-            used = allocated - int(processor.cache.compute_free_capacity(relative=False))
-        return CacheStats(allocated, used, self._calls[0], self._calls[1], self._backend)
+            pages, recents = processor.cache.num_sectors * processor.cache.bytes_per_sector, processor.cache.recents
+            allocated = pages + recents.slots * recents.slot_bytes
+            used = pages - int(processor.cache.compute_free_capacity(relative=False))
+            used += recents.used_slots * recents.slot_bytes
+        return CacheStats(allocated, used, self._fused_calls.total(), 0, self._backend)
 
     def add_request(self, input_ids: Sequence[int], *args: Any, **kwargs: Any) -> str | None:
         return super().add_request(check_prompt(self.model, input_ids), *args, **kwargs)
@@ -94,7 +99,7 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
     def warmup(self) -> None:
         with _paged_attention_on(self.model):
             super().warmup()
-        self._calls[:] = 0, 0
+        self._fused_calls.clear()
 
     def start(self) -> None:
         if self.is_running():
@@ -133,9 +138,14 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
     def _run_probe_and_infer_num_sectors(self, shapes: StateShapes) -> int:
         """All the free memory, unless the requests are known and could never fill it."""
         sectors, hints = super()._run_probe_and_infer_num_sectors(shapes), self._hints
+        batching = self.continuous_batching_config
+        # The recent tokens lie outside the sectors. There is a slot for each request of a batch, if it has a block.
+        slot, block, sector = (self._bytes_per[unit] for unit in ("slot", "block", "sector"))
+        sectors = max(
+            sectors - -(-batching.max_requests_per_batch * slot // sector), sectors * block // (block + slot), 1
+        )
         if hints is None or not hints.max_generated_length:
             return sectors
-        batching = self.continuous_batching_config
         pages = hints.num_requests * ((hints.max_prompt_length + hints.max_generated_length) // batching.page_size + 2)
         warmup_pages = batching.max_batch_tokens // batching.page_size + 2
         # A sector holds at least one block. Tripled: for two kinds of layers, and for the scheduler's margin.
@@ -148,7 +158,8 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
             known = ", ".join(stock.SCHEDULER_MAPPING)
             raise ValueError(f"Unknown `scheduler_type` {batching.scheduler_type!r}. Choose one of: {known}.")
         cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes)
-        self._backend = cache.backend
+        self._backend, block = cache.backend, max(each.bytes_per_block for each in cache.cache_allocators.values())
+        self._bytes_per = {"slot": cache.recents.slot_bytes, "block": block, "sector": cache.bytes_per_sector}
         scheduler_class = stock.SCHEDULER_MAPPING[batching.scheduler_type]
         inbox, cancellations = (self.input_queue, self.cancel_queue) if self.is_tp_driver else (None, None)
         processor = stock.ContinuousBatchProcessor(
@@ -159,18 +170,18 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
             scheduler=scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch),
             distributed_helper=self.distributed_helper,
         )
-        processor.model_runner = _Runner(processor, self._calls)
+        processor.model_runner = _Runner(processor, self._fused_calls)
         return processor
 
 
 class _Runner(ModelRunner):
-    def __init__(self, processor: stock.ContinuousBatchProcessor, calls: list[int]) -> None:
+    def __init__(self, processor: stock.ContinuousBatchProcessor, fused_calls: Counter[str]) -> None:
         parts = processor.logit_processor, processor.cb_config, processor.inputs_and_outputs, processor.cache
         super().__init__(*parts, do_sample=processor.do_sample, return_logprobs=processor.return_logprobs)
-        self._calls = calls
+        self._fused_calls = fused_calls
 
     def compute_batch(self, model: nn.Module, batch: dict[str, Any]) -> None:
-        self._calls[:] = map(operator.add, self._calls, self.cache.calls_of(batch))
+        self._fused_calls[self.cache.backend] += self.cache.fused_calls_of(batch)
         if batch["block_table"] is None:  # Its plan is made on the host, so it must not pass for a graph's decode step.
             batch["max_length_q"] = max(batch["max_length_q"], 2)
         super().compute_batch(model, batch)
@@ -180,11 +191,9 @@ class _Runner(ModelRunner):
         super()._forward_process_and_sample(model, batch, *token_ids)
 
     def _measure_batch_activations(self, model: nn.Module) -> tuple[float, ...]:
-        """The parent extrapolates the scores' memory, which here is bounded. Only one layer's history grows."""
-        before_head, per_token_read, head = super()._measure_batch_activations(model)
-        allocators = self.cache.cache_allocators.values()
-        history = max(each.bytes_per_page / each.tokens_per_page for each in allocators) * self.cache.dtype.itemsize
-        return before_head, min(per_token_read, 2 * history), head
+        """The parent extrapolates memory for the history and its scores, which our kernels never build."""
+        before_head, _, head = super()._measure_batch_activations(model)
+        return before_head, 0.0, head
 
 
 def check_prompt(model: PreTrainedModel, prompt: Sequence[int]) -> list[int]:

@@ -1,8 +1,10 @@
 """transformers' paged cache with quantized pages, and the attention function that reads them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingConfig, PreTrainedModel
@@ -14,10 +16,11 @@ from ..cache import CompressedTensorsCache
 from ..cache.sharding import for_own_heads
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import attention, bypass
-from ..ops.store import MAX_ATTENTION_WIDTH
+from ..ops.arguments import NO_WINDOW
+from ..storage import PAGE_TOKENS, SHORT_STEP
 from .allocator import QuantizedAllocator
-from .prefill import Scoring
-from .steps import Request, Step, append_and_attend, decode_step, mixed_step
+from .recents import Recents
+from .steps import EXTRA_COLUMNS, Layer, Step, from_rows, mixed_step, write_and_attend
 
 ATTENTION_NAME = "hf_quant_cache_pages"
 
@@ -29,13 +32,17 @@ StateShapes = dict[int, list[tuple[torch.Size, torch.dtype, torch.device]]]
 class _PendingUpdate:
     """What `update` leaves for attention, which alone knows when the new states may be written."""
 
-    store: ops.Store
+    layer: Layer
     step: Step
     keys: Tensor
     values: Tensor
+    round_trip: bool
 
 
 class QuantizedPagedCache(PagedAttentionCache):
+    max_block_table_length: int
+    read_cache_limit: int | None
+
     def __init__(
         self, model: PreTrainedModel, cache_config: Config, batching: ContinuousBatchingConfig, shapes: StateShapes
     ) -> None:
@@ -43,74 +50,117 @@ class QuantizedPagedCache(PagedAttentionCache):
         _check_states(model, shapes)
         self._cache_config = cache_config
         self._steps: dict[str, Step] = {}
-        self._scheduled: list[dict[str, Request]] = []  # The latest batch without a block table, by kind of layer.
+        # The latest batch without a block table: each request's past and new tokens, and its row for each allocator.
+        self._scheduled: list[tuple[tuple[int, int], list[list[int]]]] = []
         self._batch_token: object = None
         super().__init__(text_config, batching, model.device, shapes, model.dtype)
+        allocators = self.cache_allocators.values()
+        self.max_block_table_length = max(self.max_block_table_length - EXTRA_COLUMNS * batching.page_size, 0)
+        if self.read_cache_limit is not None:
+            self.read_cache_limit = max(each.ring_blocks for each in allocators) * batching.page_size
+        stores = {layer: store for each in allocators for layer, store in each.stores.items()}
+        self.recents = Recents(stores, min(batching.max_requests_per_batch, *(each.num_blocks for each in allocators)))
+        self._layers = {
+            layer: Layer(store, self.layer_to_allocator[layer].firsts.get(layer), self.recents.rows.get(layer))
+            for layer, store in stores.items()
+        }
+        self.backend = "+".join(sorted({store.backend for store in stores.values()}))
         for install_hook in CompressedTensorsCache._on_creation:
             install_hook()
-
-    @property
-    def backend(self) -> str:
-        return self.layer_to_allocator[0].stores[0].backend
 
     def _create_allocator(
         self, batching: ContinuousBatchingConfig, kind: str, index: int, layers: list[int], shapes: StateShapes
     ) -> QuantizedAllocator:
-        samples = {}
+        stores, page_size = {}, batching.page_size
+        page_tokens = math.gcd(page_size, PAGE_TOKENS) if self._cache_config._has_exact_tokens else page_size
         for layer in layers:
             # Keys and values may differ in dtype where a rotary embedding runs in float32; attention evens that out.
             keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for shape, _, _ in shapes[layer])
             key_scheme, value_scheme = (
                 for_own_heads(side, keys.shape[1]) for side in self._cache_config._schemes(layer)
             )
-            samples[layer] = ops.allocate((key_scheme, value_scheme), keys, values, 1, batching.page_size)
+            stores[layer] = ops.allocate((key_scheme, value_scheme), keys, values, 0, page_tokens, centred=True)
         window = self.config.sliding_window if kind == SLIDING_ATTENTION else None
-        return QuantizedAllocator(index, kind, samples, window, batching.allow_block_sharing)
+        return QuantizedAllocator(index, kind, stores, page_size, window, batching.allow_block_sharing)
+
+    # The scheduler describes a batch through one of these two.
+
+    def fill_block_table(self, request_id: str, past_length: int, query_length: int, block_table: np.ndarray) -> None:
+        for row, entries in zip(block_table, self._rows(request_id, past_length, query_length), strict=True):
+            row[: len(entries) - EXTRA_COLUMNS], row[-EXTRA_COLUMNS:] = (
+                entries[:-EXTRA_COLUMNS],
+                entries[-EXTRA_COLUMNS:],
+            )
 
     def extend_read_and_write_indices(
         self, request_id: str, past_length: int, query_length: int, read_index: object, write_index: object
     ) -> None:
-        """Note the request's pages, where the parent would list the place of every token in its context."""
+        """Note the request's blocks, where the parent would list the place of every token in its context."""
         if write_index is not self._batch_token:  # Each batch brings a new list.
             self._batch_token, self._scheduled = write_index, []
         if query_length:
-            allocators = self.cache_allocators.items()
-            self._scheduled.append(
-                {kind: Request(each.pages_of(request_id), past_length, query_length) for kind, each in allocators}
-            )
+            self._scheduled.append(((past_length, query_length), self._rows(request_id, past_length, query_length)))
+
+    def _rows(self, request_id: str, past: int, new: int) -> list[list[int]]:
+        extras = self.recents.claim(request_id, past, new)
+        return [[*each.block_table[request_id], *extras] for each in self.cache_allocators.values()]
+
+    # A request's recent tokens follow its blocks.
+
+    def free_blocks(self, request_id: str, no_cache: bool = False) -> None:
+        self.recents.release(request_id)
+        super().free_blocks(request_id, no_cache)
+
+    def free_all_requests(self, clear_ledgers: bool = False) -> None:
+        self.recents.release_all()
+        super().free_all_requests(clear_ledgers)
+
+    def prepare_fork_request(self, src_state: Any, *args: Any, **kwargs: Any) -> list[str]:
+        children = super().prepare_fork_request(src_state, *args, **kwargs)
+        for child in children:
+            self.recents.fork(src_state.request_id, child, src_state.current_len())
+        return children
+
+    def perform_cache_copy(self, copy_src_and_dst: dict[str, tuple[list[int], list[int]]]) -> None:
+        super().perform_cache_copy(copy_src_and_dst)
+        self.recents.copy_forks()
 
     def mark_complete_blocks(self, state: Any, complete_blocks: dict[str, int]) -> None:
         """With asynchronous batching, a request may have been cancelled while its step ran."""
         if state.request_id in self.layer_to_allocator[0].block_table:
             super().mark_complete_blocks(state, complete_blocks)
 
-    def calls_of(self, batch: dict[str, Any]) -> tuple[int, int]:
-        """How many fused and how many dequantizing attention calls the batch makes. A graph's replay cannot count."""
-        layers = len(self.layer_to_allocator)
+    def fused_calls_of(self, batch: dict[str, Any]) -> int:
+        """A graph's replay cannot count them. As in `generate`, the long first chunk of a prompt reads no codes."""
         if batch["block_table"] is not None:
-            return layers, 0
-        is_chunk = [next(iter(request.values())).new > 1 for request in self._scheduled]
-        return layers * (not all(is_chunk)), layers * sum(is_chunk)
+            return len(self._layers)
+        spans = [span for span, _ in self._scheduled]
+        chunks = sum(new > 1 and (past > 0 or new <= SHORT_STEP) for past, new in spans)
+        return len(self._layers) * (any(new == 1 for _, new in spans) + chunks)
 
     @torch.compiler.disable
     def begin_step(self, batch: dict[str, Any]) -> None:
         """Work out once what every layer of this forward pass needs."""
-        for kind, allocator in self.cache_allocators.items():
-            geometry = allocator.tokens_per_page, allocator.sliding_window
-            if batch["block_table"] is None:
-                requests = [request[kind] for request in self._scheduled]
-                self._steps[kind] = mixed_step(requests, batch["input_ids"].shape[1], *geometry, self.device)
-            else:
+        for kind, each in self.cache_allocators.items():
+            window = each.sliding_window or NO_WINDOW
+            if batch["block_table"] is not None:
                 lengths = batch["cu_seq_lens_k"][kind].diff().long()
-                self._steps[kind] = decode_step(batch["block_table"][allocator.index], lengths, *geometry)
+                decoding = from_rows(batch["block_table"][each.index], lengths, each.parts, each.ring_blocks)
+                self._steps[kind] = Step(window, decoding, None)
+                continue
+            rows = [request[each.index] for _, request in self._scheduled]
+            width = max(map(len, rows))
+            rows = [row[:-EXTRA_COLUMNS] + [-1] * (width - len(row)) + row[-EXTRA_COLUMNS:] for row in rows]
+            table = torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)
+            spans = [span for span, _ in self._scheduled]
+            self._steps[kind] = mixed_step(from_rows(table, 0, each.parts, each.ring_blocks), spans, window)
 
     @torch.compiler.disable
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any], round_trip: bool = False
     ) -> tuple[Tensor, Tensor]:
-        allocator = self.layer_to_allocator[layer_idx]
-        store, step = allocator.stores[layer_idx], self._steps[allocator.layer_type]
-        kwargs["quantized_update"] = _PendingUpdate(store, step, key_states, value_states)
+        step = self._steps[self.layer_to_allocator[layer_idx].layer_type]
+        kwargs["quantized_update"] = _PendingUpdate(self._layers[layer_idx], step, key_states, value_states, round_trip)
         return key_states, value_states
 
 
@@ -128,10 +178,10 @@ def _paged_attention(
         )
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise ValueError(f"{type(module).__name__} adds a bias to its scores, which paged attention does not take.")
-    scale = kwargs.get("scaling")
-    scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, kwargs.get("softcap"), kwargs.get("s_aux"))
-    query, key, value = (states[0].transpose(0, 1).to(pending.store.dtype) for states in (query, key, value))
-    return append_and_attend(pending.store, pending.step, query, key, value, scoring)[None], None
+    scale = query.shape[3] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+    scoring = ops.Scoring(float(scale), float(kwargs.get("softcap") or 0), kwargs.get("s_aux"))
+    query, key, value = (states.to(pending.layer.store.layout.dtype) for states in (query, key, value))
+    return write_and_attend(pending.layer, pending.step, query, (key, value), scoring, pending.round_trip), None
 
 
 def check_architecture(model: PreTrainedModel) -> None:
@@ -147,11 +197,8 @@ def check_architecture(model: PreTrainedModel) -> None:
 
 
 def _check_states(model: PreTrainedModel, shapes: StateShapes) -> None:
-    widths = {shape[3] for sides in shapes.values() for shape, _, _ in sides}
     if len(shapes) != model.config.get_text_config().num_hidden_layers:
         _refuse(model, "some of its layers keep no keys and values of their own")
-    if len(widths) > 1 or max(widths) > MAX_ATTENTION_WIDTH:
-        _refuse(model, f"its heads are {sorted(widths)} wide, and pages take one width up to {MAX_ATTENTION_WIDTH}")
     if any(device != model.device for sides in shapes.values() for _, _, device in sides):
         _refuse(model, "its layers are on several devices, and the pages on one (tensor parallelism does work)")
 

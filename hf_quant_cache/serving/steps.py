@@ -1,8 +1,4 @@
-"""One forward pass over a ragged batch: where its tokens go, and what each of them attends to.
-
-Every token attends to codes, its own included. So a request's answer does not depend on how its prompt was cut into
-chunks, on whose pages it shares, or on whether it was evicted.
-"""
+"""One forward pass over a ragged batch: which tokens decode, which are chunks of prompts, and what each attends to."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,122 +6,122 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import scaled_dot_product_attention
 
 from .. import ops
-from ..ops import Span, Store
-from .prefill import Scoring, causal_attention
+from ..ops import Context, Exact, Scoring, Store
+from ..ops.arguments import NO_WINDOW, Pair
+from ..storage import SHORT_STEP
+from ..storage.fixed import round_trip
+
+# A request's row is its blocks, then -1, and last its `recent_from` and its slot in `Recents`.
+EXTRA_COLUMNS = 2
 
 
-class Request(NamedTuple):
-    pages: list[int]  # Under a sliding window they are a ring, with position `p` at `p % window`.
-    past: int
-    new: int
+class Sequences(NamedTuple):
+    """Some requests, the same for all layers of one kind."""
+
+    block_table: Tensor  # Of our pages.
+    marks: Tensor  # See `Exact`.
+    lengths: int | Tensor  # After the step.
 
 
 class Chunk(NamedTuple):
     """Several new tokens of one request."""
 
-    rows: slice  # Among the batch's tokens.
-    past: int
-    end: int
-    table: Tensor  # int32 [1, pages]
+    tokens: slice  # Among the batch's.
+    request: Sequences
 
 
 class Step(NamedTuple):
-    """The same for all layers of one kind."""
-
-    window: int | None
-    slots: Tensor  # int64 [tokens]; negative for a token that is not stored.
-    decoding: Span | None  # Of the requests with one new token.
-    decoding_rows: Tensor | None  # int64 [those requests], their tokens. None: all the batch's.
-    chunks: Sequence[Chunk]
+    window: int
+    decoding: Sequences | None  # The requests with one new token.
+    decoding_tokens: Tensor | None  # int64 [those requests]. None: all the batch's.
+    chunks: Sequence[Chunk] = ()
 
 
-def decode_step(table: Tensor, lengths: Tensor, page_tokens: int, window: int | None) -> Step:
-    """One new token for each row of `table`. Nothing is read on the host, so a CUDA graph can replay it."""
-    rows = torch.arange(len(table), device=table.device)
-    slots = _slots(table, rows, (lengths - 1).clamp(min=0), page_tokens, window)
-    return Step(window, slots, _decoding_span(table, lengths, page_tokens, window), None, ())
+class Layer(NamedTuple):
+    store: Store
+    firsts: Tensor | None
+    recents: Tensor | None
+
+    def context(self, sequences: Sequences, window: int) -> Context:
+        exact = (
+            None if self.firsts is None or self.recents is None else Exact(self.firsts, self.recents, sequences.marks)
+        )
+        table, lengths = sequences.block_table, sequences.lengths
+        # Columns only bound the positions here, but the reference backend builds them all.
+        columns = (
+            lengths
+            if isinstance(lengths, int)
+            else int(lengths.max())
+            if self.store.backend == "reference"
+            else NO_WINDOW - 1
+        )
+        return Context(table, lengths, window, 0, columns, exact)
 
 
-def mixed_step(
-    requests: Sequence[Request], tokens: int, page_tokens: int, window: int | None, device: torch.device
-) -> Step:
-    """The `requests`' new tokens one after another, then padding up to `tokens`."""
-    pages = [torch.tensor(request.pages, dtype=torch.int32) for request in requests]
-    table = pad_sequence(pages, batch_first=True, padding_value=-1)
-    counts = torch.tensor([request.new for request in requests])
-    ends = counts + torch.tensor([request.past for request in requests])
-    stops = counts.cumsum(0)
-    owners = torch.repeat_interleave(counts)
-    positions = torch.arange(len(owners)) + (ends - stops)[owners]
-    slots = _slots(table, owners, positions, page_tokens, window)
-    if window is not None:  # A chunk that laps the ring would write slots twice.
-        slots[positions < ends[owners] - window] = -1
-    slots = torch.nn.functional.pad(slots, (0, tokens - len(slots)), value=-1)
+def from_rows(rows: Tensor, lengths: int | Tensor, parts: int, ring_blocks: int | None) -> Sequences:
+    """Nothing is read on the host, so a CUDA graph can replay this."""
+    blocks = rows[:, :-EXTRA_COLUMNS][:, :ring_blocks]
+    pages = blocks[:, :, None] * parts + torch.arange(parts, dtype=torch.int32, device=rows.device)
+    marks = torch.stack([torch.zeros_like(rows[:, 0]), rows[:, -2], rows[:, 0], rows[:, -1]], 1)
+    return Sequences(pages.flatten(1), marks, lengths)
 
-    is_decoding = counts == 1
-    on_host = slots, table, table[is_decoding], ends[is_decoding], stops[is_decoding] - 1
-    slots, table, decoding_table, lengths, rows = (tensor.to(device, non_blocking=True) for tensor in on_host)
-    starts = accumulate((request.new for request in requests), initial=0)
+
+def mixed_step(everyone: Sequences, spans: Sequence[tuple[int, int]], window: int) -> Step:
+    """`spans` has each request's past and new tokens. The batch holds the new ones in a row, and then padding."""
+    starts = list(accumulate((new for _, new in spans), initial=0))
     chunks = [
-        Chunk(slice(start, start + new), past, past + new, table[index : index + 1])
-        for index, (start, (_, past, new)) in enumerate(zip(starts, requests, strict=False))
+        Chunk(
+            slice(start, start + new), Sequences(everyone.block_table[row, None], everyone.marks[row, None], past + new)
+        )
+        for row, (start, (past, new)) in enumerate(zip(starts, spans, strict=False))
         if new > 1
     ]
-    decoding = _decoding_span(decoding_table, lengths, page_tokens, window) if len(rows) else None
-    return Step(window, slots, decoding, rows, chunks)
+    decoding = [(row, starts[row], past + 1) for row, (past, new) in enumerate(spans) if new == 1]
+    if not decoding:
+        return Step(window, None, None, chunks)
+    rows, tokens, lengths = torch.tensor(decoding).T.contiguous().to(everyone.marks.device, non_blocking=True)
+    return Step(window, Sequences(everyone.block_table[rows], everyone.marks[rows], lengths), tokens, chunks)
 
 
-def append_and_attend(
-    store: Store, step: Step, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
-) -> Tensor:
-    """Store the new `keys` and `values`, and attend. All tensors, and the result, are `[tokens, heads, dim]`."""
-    if step.decoding is not None and step.decoding_rows is None:
-        ops.scatter(store, step.slots, keys, values)
-        return ops.attend(store, step.decoding, query[:, :, None], None, *scoring)[:, 0]
+def write_and_attend(layer: Layer, step: Step, query: Tensor, states: Pair, scoring: Scoring, rounds: bool) -> Tensor:
+    """All arguments are `[1, heads, tokens, dim]`, and the result `[1, tokens, heads, dim]`.
 
-    output = query.new_zeros(*query.shape[:2], values.shape[2])
-
-    def attend_chunk(chunk: Chunk, history: Sequence[Tensor]) -> None:
-        output[chunk.rows] = causal_attention(query[chunk.rows], history[0], history[1], step.window, scoring)
-
-    in_order = []
-    for chunk in step.chunks:
-        if step.window is None or chunk.end <= step.window:
-            in_order.append(chunk)
-        else:  # Its tokens are about to overwrite some that they attend to.
-            attend_chunk(chunk, _wrapping_history(store, chunk, step.window, keys[chunk.rows], values[chunk.rows]))
-    ops.scatter(store, step.slots, keys, values)
-    for chunk in in_order:
-        attend_chunk(chunk, ops.dequantize(store, Span(chunk.end, chunk.end, 0, chunk.end, chunk.table)))
-    if step.decoding is not None:
-        rows = step.decoding_rows
-        output[rows] = ops.attend(store, step.decoding, query[rows][:, :, None], None, *scoring)[:, 0]
+    With `rounds`, a long chunk sees its own tokens quantized, as compressed-tensors' hook would show them.
+    """
+    if step.decoding is not None and step.decoding_tokens is None:
+        return _decode(layer, step, query, states, scoring)
+    output = query.new_zeros(1, query.shape[2], query.shape[1], states[1].shape[3])
+    for tokens, request in step.chunks:
+        new = states[0][:, :, tokens], states[1][:, :, tokens]
+        output[:, tokens] = _prefill(layer, request, step.window, query[:, :, tokens], new, scoring, rounds)
+    if (chosen := step.decoding_tokens) is not None:
+        new = states[0][:, :, chosen], states[1][:, :, chosen]
+        output[:, chosen] = _decode(layer, step, query[:, :, chosen], new, scoring)
     return output
 
 
-def _slots(table: Tensor, rows: Tensor, positions: Tensor, page_tokens: int, window: int | None) -> Tensor:
-    if window is not None:
-        positions = positions % window
-    return table[rows, positions // page_tokens].long() * page_tokens + positions % page_tokens
+def _decode(layer: Layer, step: Step, query: Tensor, states: Pair, scoring: Scoring) -> Tensor:
+    assert step.decoding is not None
+    context, new = layer.context(step.decoding, step.window), (states[0].transpose(0, 2), states[1].transpose(0, 2))
+    return ops.attend(layer.store, context, query.transpose(0, 2), scoring, new).transpose(0, 1)
 
 
-def _decoding_span(table: Tensor, lengths: Tensor, page_tokens: int, window: int | None) -> Span:
-    """A single query does not care in which order a ring holds its window."""
-    columns = table.shape[1] * page_tokens
-    return Span(lengths if window is None else lengths.clamp(max=window), columns, 0, columns, table)
-
-
-def _wrapping_history(store: Store, chunk: Chunk, window: int, keys: Tensor, values: Tensor) -> list[Tensor]:
-    """The ring's tokens in order, then the chunk's own, rounded as if they had been stored."""
-    held, count = min(chunk.past, window), len(keys)
-    pages = -(-count // store.page_tokens)
-    scratch = store.map_pages(lambda tensor: tensor.new_empty((pages, *tensor.shape[1:])))
-    ops.scatter(scratch, torch.arange(count, device=store.device), keys, values)
-    table = torch.arange(pages, dtype=torch.int32, device=store.device)[None]
-    new = ops.dequantize(scratch, Span(count, count, 0, count, table))
-    ring = ops.dequantize(store, Span(held, held, 0, held, chunk.table))
-    oldest = (chunk.past - held) % window
-    return [torch.cat([old[:, :, oldest:], old[:, :, :oldest], added], 2) for old, added in zip(ring, new, strict=True)]
+def _prefill(
+    layer: Layer, request: Sequences, window: int, query: Tensor, states: Pair, scoring: Scoring, rounds: bool
+) -> Tensor:
+    tokens, scoring = query.shape[2], scoring._replace(causal_window=window)
+    context = layer.context(request, min(window - 1 + tokens, NO_WINDOW))
+    if tokens <= SHORT_STEP:
+        return ops.attend(layer.store, context, query, scoring, new=states)
+    own, past = round_trip(layer.store, *states) if rounds else states, context.length - tokens
+    is_plain = not past and tokens <= window and not scoring.softcap and scoring.sinks is None
+    if is_plain and (query.is_cpu or query.dtype != torch.float32):  # There, torch has a kernel for grouped heads.
+        output = scaled_dot_product_attention(query, *own, is_causal=True, scale=scoring.scale, enable_gqa=True)
+        output = output.transpose(1, 2)
+    else:
+        output = ops.attend(layer.store, context._replace(length=past, window=window - 1), query, scoring, own=own)
+    ops.write(layer.store, context, *states)  # Only now: it overwrites recent tokens, and may lap a ring.
+    return output

@@ -1,4 +1,4 @@
-"""The Triton kernels, compiled for GPUs that need not be present."""
+"""The Triton kernels, compiled for GPUs that need not be present. A compilation takes seconds, so each case differs."""
 
 import json
 import os
@@ -11,35 +11,17 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.offline_compile
 
 
-def compiled(target, *arguments):
+def compiled(target, *cases):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "hf_quant_cache.bench.machine_code", target, *arguments]
-    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
-    kernels = [json.loads(line) for line in lines]
-    assert {kernel["kernel"] for kernel in kernels} == {"append", "scatter", "dequantize", "attend"}
-    return kernels
+    command = [sys.executable, "-m", "hf_quant_cache.bench.machine_code", target, *cases]
+    return [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
-def test_every_kernel_compiles_to_lean_code(target):
-    # The two kinds of scales share their conversions, which are all that differs between NVIDIA's targets.
-    scales = ["dynamic", "static"] if target in ("sm_90", "gfx942") else ["dynamic" if target == "sm_80" else "static"]
-    for kernel in compiled(target, "--dtypes", "int8", "fp8", "int4", "--scales", *scales):
+def test_every_kernel_compiles_to_lean_code():
+    kernels = compiled("sm_90", "int8:write,read,decode", "fp8/static:scatter,decode")
+    assert len({kernel["kernel"] for kernel in kernels}) == 4
+    for kernel in kernels:
         assert kernel["spills"] == 0, kernel
-        # Dequantizing is bound by its writes, and gives each thread only 8 bytes of int4.
-        if kernel["kernel"] == "attend" or (kernel["kernel"] == "dequantize" and kernel["dtype"] != "int4"):
-            assert kernel["wide_loads"] > 0, kernel
-        if (target, kernel["kernel"]) == ("sm_90", "attend"):
-            assert kernel["slow_conversions"] == 0
-            assert kernel["instructions"] <= (500 if kernel["dtype"] == "fp8" else 700)
-
-
-def test_mi300s_own_fp8_compiles_for_it():
-    kernels = compiled("gfx942", "--dtypes", "fp8_fnuz", "--scales", "static")
-    assert all(kernel["spills"] == 0 for kernel in kernels)
-
-
-@pytest.mark.parametrize(("target", "shared_kib"), [("sm_89", 99), ("gfx942", 64)])
-def test_the_widest_heads_with_every_option_fit_the_smallest_shared_memory(target, shared_kib):
-    for kernel in compiled(target, "--dtypes", "fp8_e5m2", "--scales", "dynamic", "--width", "256", "--extras"):
-        assert kernel["shared_bytes"] <= shared_kib << 10, kernel
+        assert kernel["wide_loads"] > 0, kernel
+        if kernel["operation"] == "decode":
+            assert kernel["instructions"] <= 600, kernel

@@ -9,7 +9,7 @@ from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CROP_TAKES_ABSOLUTE_LENGTH
 
-OVERLAY_BYTES = 2 * 2 * 3 * (25 * 64 * 2 + 4)
+EXACT_BYTES = 2 * 2 * 3 * 24 * (64 * 2 + 4)
 SLIDING = Config("int8", layers=[["sliding_attention", 300, 1]])
 
 
@@ -39,19 +39,21 @@ def test_memory_is_at_most_six_tenths_of_16_bits_from_4096_tokens(prompt):
     for length in range(prompt + 16, 12_000, 16):
         cache.update(*step, 0)
         stats, plain_bytes = cache.stats(), 2 * 2 * 3 * length * 64 * 2
-        assert stats.used_bytes == plain_bytes * 68 // 128 + OVERLAY_BYTES <= stats.allocated_bytes
+        centres = 2 * 2 * 3 * -(-length // 64) * (64 + 4)
+        assert stats.used_bytes == plain_bytes * 68 // 128 + centres + EXACT_BYTES <= stats.allocated_bytes
         assert length < 4096 or stats.allocated_bytes <= 0.6 * plain_bytes
-        address = cache.layers[0].resident_store().keys.codes.data_ptr()
+        address = cache.layers[0].sequences.store.pages.data_ptr()
         addresses += [address] * (addresses[-1:] != [address])
-    assert len(addresses) < 50  # Appends are in place, except when it grows.
+    assert len(addresses) < 65  # Appends are in place, except when it grows.
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 100_000])
 def test_a_sliding_layer_stays_bounded(max_cache_len):
     cache = filled(5000, SLIDING, max_cache_len=max_cache_len)
-    for tokens in [16] * 60 + [3000, 1]:
+    for tokens in [16] * 60 + [3000, 1, 1]:
         cache.update(*states(tokens), 0)
-        assert cache.stats().allocated_bytes <= 2 * 2 * 3 * 68 * 512 + OVERLAY_BYTES
+        pages = len(cache.layers[0].sequences.store.pages)
+        assert pages <= (32 if tokens == 3000 else 19)  # A long step sees the old window beside the new one.
     assert cache.layers[0].keys.shape[2] == 299
 
 
@@ -200,24 +202,31 @@ class TestLazyView:
         with pytest.raises(ValueError, match="read-only"):
             write(filled().update(*states(1), 0)[0])
 
-    def test_stays_right_while_the_cache_only_grows(self):
-        cache = filled()
-        keys, _ = cache.update(*states(1), 0)
-        expected = cache.layers[0].keys
-        for tokens in (1, 1000):
+    @pytest.mark.parametrize(("config", "crop"), [(None, 0), (None, -2), (None, -399), (SLIDING, 0)])
+    def test_stays_right_whatever_a_growing_cache_does_next(self, config, crop):
+        cache, new = filled(400, config), states(1)
+        expected = torch.cat([cache.layers[0].keys, new[0]], 2)
+        keys, _ = cache.update(*new, 0)
+        cache.crop(crop)
+        for tokens in (1, *[16] * 40, 1000):
             cache.update(*states(tokens), 0)
-        cache.reorder_cache(torch.tensor([1, 0]))
+        cache.reorder_cache(torch.tensor([1, 1]))
         torch.testing.assert_close(keys + 0, expected, rtol=0, atol=0.03)  # Its exact tokens are rounded by now.
 
-    @pytest.mark.parametrize(
-        ("config", "options", "crop"), [(None, {}, -2), (SLIDING, {}, 0), (None, {"max_cache_len": 999}, 0)]
-    )
-    def test_raises_once_its_slots_are_overwritten(self, config, options, crop):
-        cache = filled(400, config, **options)
+    def test_that_nobody_reads_leaves_its_states_free_to_change(self):
+        """After a fused step, the next one waits to be stored by the kernel."""
+        cache, (keys, values) = filled(100), states(1)
+        AttentionInterface()["sdpa"](None, keys, *cache.update(keys, values, 0), None)
+        views = cache.update(keys, values, 0)
+        assert cache.layers[0].ledger.pending is not None
+        del views
+        expected, _ = keys.clone(), keys.zero_()
+        torch.testing.assert_close(cache.layers[0].keys[:, :, -1:], expected, rtol=0, atol=1e-3)
+
+    def test_raises_once_a_fixed_cache_has_moved_on(self):
+        cache = filled(400, max_cache_len=999)
         keys, _ = cache.update(*states(1), 0)
-        cache.crop(crop)
-        for _ in range(10):
-            cache.update(*states(16), 0)
+        cache.update(*states(1), 0)
         with pytest.raises(ValueError, match="overwritten"):
             keys + 0
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AttentionInterface
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
@@ -26,9 +25,7 @@ VALUES = -KEYS[..., :4]
 def sample(name, **options):
     cache = CompressedTensorsCache(CONFIGS[name], **options)
     for layer in range(2):
-        returned = cache.update(KEYS, VALUES, layer)
-        if "int4" in name:  # Attention lets the layer fit its centre.
-            AttentionInterface()["sdpa"](None, KEYS, *returned, None)
+        cache.update(KEYS, VALUES, layer)
     cache.update_conv_state(KEYS[:, 0].mT, 2, conv_kernel_size=4)
     cache.update_recurrent_state(VALUES.float(), 2)
     return cache
@@ -50,14 +47,57 @@ def test_files_of_every_format_version_open_and_go_on(version, name, tmp_path):
     torch.testing.assert_close(keys + 0, KEYS.repeat(1, 1, 2, 1), **tolerance)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_older_files_are_not_quantized_again(version, tmp_path):
+    """The states are what the release that wrote the file read: keys with a large offset, padded, and cropped."""
+    states = load_file(SAMPLES / "long-int4-states.safetensors")
+    CompressedTensorsCache.load(SAMPLES / f"v{version}-long-int4.safetensors").save(tmp_path / "again")
+    cache = CompressedTensorsCache.load(tmp_path / "again")
+    for index, layer in enumerate(cache.layers):
+        for name in ("keys", "values"):
+            torch.testing.assert_close(getattr(layer, name), states[f"{index}.{name}"], rtol=0, atol=1e-3)
+    new = states["0.keys"][:, :, 10:70]
+    cache.update(new, new, 0)
+    assert (cache.layers[0].keys[:, :, -60:] - new).std() < 0.1
+
+
+def test_token_ids_are_kept(tmp_path):
+    cache = sample("static-fp8")
+    cache._token_ids = torch.arange(12).view(2, 6)
+    cache.save(tmp_path / "cache")
+    assert torch.equal(CompressedTensorsCache.load(tmp_path / "cache")._token_ids, cache._token_ids)
+
+
+def test_any_flipped_byte_is_noticed_or_harmless(tmp_path):
+    sample("dynamic-int8-int4").save(file := tmp_path / "cache")
+    content, expected, refused = file.read_bytes(), CompressedTensorsCache.load(file).layers[0].keys, 0
+    for position in range(0, len(content), 29):
+        file.write_bytes(content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :])
+        try:
+            assert torch.equal(CompressedTensorsCache.load(file).layers[0].keys, expected)
+        except ValueError:
+            refused += 1
+    assert refused > len(content) // 29 - 3
+
+
+def test_loading_allocates_no_more_than_the_file_holds(tmp_path):
+    sample("dynamic-int8", max_cache_len=50).save(file := tmp_path / "cache")
+    edited(lambda tensors, metadata, contents: contents["options"].update(max_cache_len=10**8))(file)
+    cache = CompressedTensorsCache.load(file)
+    assert cache.get_max_length(0) == 10**8
+    assert cache.stats().allocated_bytes < 50_000
+
+
 def test_the_file_holds_the_logical_layout_and_the_options(tmp_path):
     cache = sample("dynamic-int8", max_cache_len=50, fused_attention=False)
     cache.save(tmp_path / "cache")
     tensors = {name.removeprefix("layers.0.values."): tensor for name, tensor in load_file(tmp_path / "cache").items()}
     assert (tensors["codes"].dtype, tensors["codes"].shape) == (torch.int8, VALUES.shape)
     values = (tensors["codes"].float() - tensors["zero_points"][..., None]) * tensors["scales"][..., None]
-    torch.testing.assert_close(unrotate(values, 4), VALUES.float(), rtol=0, atol=0.03)
-    assert (tensors["exact"][:, :, 4:10] - tensors["codes"]).abs().max() <= 0.5
+    values += tensors["centres"] * tensors["centre_scales"][..., None] * tensors["is_centred"][..., None]
+    exact = (tensors["exact"] * tensors["exact_scales"][..., None])[:, :, 4:10]
+    for rotated, tolerance in ((values, 0.03), (exact, 1e-3)):
+        torch.testing.assert_close(unrotate(rotated, 4), VALUES.float(), rtol=0, atol=tolerance)
     loaded = CompressedTensorsCache.load(str(tmp_path / "cache"))
     keys, _ = loaded.update(KEYS[:, :, :1], VALUES[:, :, :1], 0)
     assert (type(keys), keys.shape[2]) == (torch.Tensor, 50)
@@ -101,7 +141,8 @@ def edited(change):
             json.loads(metadata["cache"]),
         )
         change(tensors, metadata, contents)
-        save_file(tensors, path, metadata | {"cache": json.dumps(contents)})
+        metadata["cache"] = json.dumps(contents)
+        save_file(tensors, path, metadata | {"sha256": cache_file._checksum(metadata, sorted(tensors.items()))})
 
     return edit
 
@@ -113,11 +154,18 @@ def edited(change):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: torch.save({"keys": KEYS}, path), "not a safetensors file"),
         (lambda path: save_file({"weight": KEYS}, path), "not one that"),
-        (edited(lambda tensors, metadata, contents: metadata.update(version="3")), "version 3.*Upgrade"),
+        (edited(lambda tensors, metadata, contents: metadata.update(version="4")), "version 4.*Upgrade"),
         (edited(lambda tensors, metadata, contents: tensors.pop("layers.1.keys.scales")), "layers.1.keys.scales"),
         (edited(lambda tensors, metadata, contents: tensors.update({"layers.0.keys.codes": KEYS})), "4-D int8"),
         (edited(lambda tensors, metadata, contents: contents["layers"][0].update(length=9)), "6 tokens.*length 9"),
         (edited(lambda tensors, metadata, contents: contents["layers"].extend([{}] * 10_000)), "10000 layers"),
+        (edited(lambda tensors, metadata, contents: contents["layers"][0].update(widths=[8, 1])), "of width 1"),
+        (edited(lambda tensors, metadata, contents: contents["layers"][0].update(first=[0])), "valid positions"),
+        (edited(lambda tensors, metadata, contents: contents["layers"][0].update(rotations=[3, 4])), "rotation of 3"),
+        (edited(lambda tensors, metadata, contents: contents["layers"][1].update(length=2**40)), "do not fit"),
+        (edited(lambda tensors, metadata, contents: contents["layers"][1].clear()), "does not describe"),
+        (edited(lambda tensors, metadata, contents: contents["options"].update(max_cache_len=5)), "6 tokens do not"),
+        (edited(lambda tensors, metadata, contents: tensors.update({"layers.0.keys.centres": KEYS})), "centres is not"),
         (edited(lambda tensors, metadata, contents: contents.pop("options")), "description is damaged"),
     ],
 )

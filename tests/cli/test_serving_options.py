@@ -46,16 +46,20 @@ def test_fp8_products_are_timed_side_by_side(capsys, tmp_path):
 def test_page_sizes_are_timed_beside_contiguous_storage(capsys, tmp_path):
     output_of(capsys, *TOY, "--paged", "2x2x2x32x300", "--json", tmp_path / "results.json")
     contiguous, *paged = json.loads((tmp_path / "results.json").read_text())["paged"]
-    assert [row["pages"] for row in paged] == ["16", "32", "256"]
+    assert [row["pages"] for row in paged] == ["16", "32", "64"]
     assert all(row["relative_time"] == pytest.approx(row["ms"]["median"] / contiguous["ms"]["median"]) for row in paged)
 
 
 @needs_batching
 def test_serving_is_timed_in_the_same_memory(capsys, tmp_path):
-    options = ("--page-size", 16, "--caches", "int8", "--model-dtype", "bfloat16", "--json", tmp_path / "results.json")
-    output_of(capsys, *TOY, "--serve", "3x28x4x2", *options)
+    options = ("--page-size", 128, "--caches", "int8", "--model-dtype", "bfloat16", "--json", tmp_path / "results.json")
+    output_of(capsys, *TOY, "--serve", "3x380x4x2", *options)
     stock, ours, small = json.loads((tmp_path / "results.json").read_text())["serve"]
-    assert [(row["tokens"], row["route"]) for row in (stock, ours, small)] == [(64, "sdpa"), (112, "cpu"), (64, "cpu")]
+    assert [(row["tokens"], row["route"]) for row in (stock, ours, small)] == [
+        (768, "sdpa"),
+        (1024, "cpu"),
+        (768, "cpu"),
+    ]
     assert small["cache_bytes"] < ours["cache_bytes"] <= stock["cache_bytes"]
     assert ours["relative_speed"] == pytest.approx(ours["tokens_per_s"] / stock["tokens_per_s"])
 

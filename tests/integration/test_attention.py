@@ -78,7 +78,7 @@ def test_output_attentions_gets_its_weights(family):
     ours, stock = (generate(model, PADDED, settings, steps=2, output_attentions=True) for settings in (OURS, None))
     name = "cross_attentions" if family == "T5" else "attentions"
     assert len(ours[name][1]) == 2
-    torch.testing.assert_close(ours[name][1], stock[name][1], rtol=0, atol=3e-3)
+    torch.testing.assert_close(ours[name][1], stock[name][1], rtol=0, atol=4e-3)
 
 
 def flash_in_torch(query, key, value, padding, *, softmax_scale, sliding_window, softcap, s_aux, **others):

@@ -31,7 +31,7 @@ def started(family, device, max_cache_len, attention=None, length=PROMPT + 20, *
 
 
 def addresses(cache):
-    return [tensor.data_ptr() for layer in cache._quantized_layers() for tensor in layer.resident_store().tensors()]
+    return [tensor.data_ptr() for layer in cache._quantized_layers() for tensor in layer.sequences.tensors()]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_inductor_appends_in_place_and_drops_the_float_history(native):
     model, cache, ids, step = started("Llama", native.device, 1024)
     logits, (code,) = run_and_get_code(torch.compile(step, fullgraph=True), ids[:, PROMPT : PROMPT + 1])
     assert code.count("hf_quant_cache.attend.default(") == 2
-    assert "hf_quant_cache.dequantize" not in code
+    assert "hf_quant_cache.read" not in code
     assert not [line for line in code.splitlines() if "empty_strided" in line and "torch.uint8" in line]
     assert logit_error(logits, model(ids).logits[:, PROMPT : PROMPT + 1]) < TOLERANCE
     assert cache.stats().fused_calls == 2
@@ -98,6 +98,18 @@ def test_generate_compiles_its_steps(native, family):
         assert cache.layers[0].ledger.device_calls.tolist() == [13, 0]
         assert_ran(cache_of(output), native)
         assert error_against_uncached(model, inputs, output) < TOLERANCE
+
+
+@pytest.mark.parametrize("start", ["empty", "loaded"])
+def test_a_graph_can_take_the_caches_memory_and_long_steps(native, start, tmp_path):
+    model, cache, ids, _ = started("Gemma 3", native.device, 400, length=400)
+    cache.save(tmp_path / "cache")
+    cache = CompressedTensorsCache.load(tmp_path / "cache", native.device)
+    cache = cache if start == "loaded" else CompressedTensorsCache(cache.config, 400)
+    compiled, first = torch.compile(model, fullgraph=True, backend="eager"), cache.get_seq_length()
+    logits = [compiled(chunk, **{CACHE_ARGUMENT: cache}).logits for chunk in ids[:, first : first + 300].split(150, 1)]
+    assert logit_error(torch.cat(logits, 1), model(ids).logits[:, first : first + 300]) < TOLERANCE
+    assert_ran(cache, native)
 
 
 def test_a_growing_cache_works_in_a_compiled_model(native):
@@ -121,11 +133,11 @@ def test_a_compiled_step_past_the_end_writes_nothing_and_is_reported(native, tmp
     _, cache, ids, step = started("Gemma 3", native.device, PROMPT + 1)
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     compiled(ids[:, :1])
-    stores = [layer.resident_store() for layer in cache.layers]
-    before = [tensor.clone() for store in stores for tensor in store.tensors()]
+    memory = [tensor for layer in cache.layers for tensor in layer.sequences.tensors() if tensor.ndim]
+    before = [tensor.clone() for tensor in memory]
     for _ in range(130):  # Far enough to come round the ring.
         compiled(ids[:, :1])
-    assert all(map(torch.equal, before, (tensor for store in stores for tensor in store.tensors())))
+    assert all(map(torch.equal, before, memory))
     assert_overflow_is_reported(cache, tmp_path)
 
 
@@ -152,7 +164,7 @@ def test_a_step_can_be_captured_in_a_cuda_graph(family, fused, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("max_cache_len", [None, 4096])
-def test_a_layers_step_takes_at_most_three_launches_and_never_waits(max_cache_len):
+def test_a_layers_step_takes_one_launch_and_never_waits(max_cache_len):
     from transformers import AttentionInterface
 
     cache, states = CompressedTensorsCache(Config.dynamic(), max_cache_len), torch.randn(1, 2, 2000, 64, device="cuda")
@@ -171,5 +183,4 @@ def test_a_layers_step_takes_at_most_three_launches_and_never_waits(max_cache_le
             torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
     launches = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    assert launches[-2:] == ["transfer_kernel", "attention_kernel"]
-    assert len(launches) == (2 if max_cache_len is None else 3)
+    assert len(launches) == 1

@@ -47,24 +47,24 @@ def test_formats_and_model_dtypes(native, code, tolerance, dtype):
     assert (codes.dtype, codes.shape) == (CODE_TYPES[code].dtype, (2, 2, PROMPT + 13, 16))
 
 
-@pytest.mark.parametrize(("width", "route"), [(80, "fused"), (256, "fused"), (512, "dequantized")])
-def test_head_sizes(native, width, route):
+@pytest.mark.parametrize("width", [80, 256, 512])
+def test_head_sizes(native, width):
     model, inputs = tiny_model(device=native.device, head_dim=width), prompts(device=native.device)
     output = generate(model, inputs, steps=4)
-    assert_ran(cache_of(output), native, route)
+    assert_ran(cache_of(output), native)
     assert error_against_uncached(model, inputs, output) < TOLERANCE
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 700])
 @pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
-def test_steps_of_up_to_16_tokens_are_fused_and_causal(native, family, max_cache_len):
+def test_steps_of_any_length_are_fused_and_causal(native, family, max_cache_len):
     model = tiny_model(family, device=native.device)
     steps = [150, 2, 16, 17, 1, 400, 7]
     ids = prompts(length=sum(steps), device=native.device)["input_ids"]
     cache = CompressedTensorsCache(Config.dynamic(model_config=model.config), max_cache_len)
     logits = torch.cat([forward(model, chunk, cache) for chunk in ids.split(steps, 1)], 1)
     assert logit_error(logits, model(ids).logits) < TOLERANCE
-    assert (cache.stats().fused_calls, cache.stats().dequantized_calls) == (4 * 2, 2 * 2)
+    assert (cache.stats().fused_calls, cache.stats().dequantized_calls) == (6 * 2, 0)
 
 
 def test_the_prompt_is_exact(native):

@@ -26,9 +26,7 @@ def call(model, cache, how):
 
 def reloaded(cache, folder):
     cache.save(folder / "cache")
-    loaded = CompressedTensorsCache.load(folder / "cache")
-    loaded._model_fingerprint, loaded._is_from_file = cache._model_fingerprint, True
-    return loaded
+    return CompressedTensorsCache.load(folder / "cache")
 
 
 @pytest.mark.parametrize("resumed_by", ["generate", "forward"])

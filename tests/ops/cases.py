@@ -1,4 +1,4 @@
-"""Stores filled with known states, and attention over them in float64."""
+"""Stores filled with known states, what those should read as, and attention over them in float64."""
 
 from dataclasses import dataclass
 
@@ -6,17 +6,18 @@ import torch
 from hypothesis import strategies as st
 
 from hf_quant_cache import formats, ops
-from hf_quant_cache.formats import CODE_TYPES, MODEL_DTYPES, Scheme
-from hf_quant_cache.ops.overlay import fit_to_prompt, with_overlay
-from hf_quant_cache.ops.store import FIRST_TOKENS, RECENT_TOKENS, round_up
+from hf_quant_cache.formats import CODE_TYPES, MODEL_DTYPES, STORED_TYPES, Scheme
+from hf_quant_cache.ops.layout import CENTRED_PAGE_TOKENS, FIRST_TOKENS, RECENT_TOKENS
+from hf_quant_cache.ops.tokens import centres_of
 
 CODES = list(CODE_TYPES)
+NARROW_CODES = ["int5", "int3", "int2"]  # Only with dynamic scales.
 
 
 @dataclass
 class Case:
     code: str = "int8"
-    scales: str = "dynamic"  # or "static", or "asymmetric"
+    scales: str = "dynamic"  # or "balanced", "static" or "asymmetric"
     dtype: torch.dtype = torch.float32
     batch: int = 2
     heads: int = 2
@@ -24,82 +25,108 @@ class Case:
     key_width: int = 64
     value_width: int = 64
     window: int | None = None
-    page_tokens: int | None = None
+    page_tokens: int = 64
     seed: int = 0
-    padding: int | None = None  # With it, a contiguous store has an overlay, fitted to the tokens after these.
+    padding: int | None = None  # With it, dynamic integers have centres and exact tokens, and this much padding.
     value_code: str | None = None
 
     def states(self):
-        """Keys and values with very different heads, so that a swapped head shows."""
+        """Keys and values with very different heads, so that a swapped head shows, and a mean that drifts."""
         torch.manual_seed(self.seed)
         spread = 4.0 ** torch.arange(self.heads).view(-1, 1, 1)
         per_token = 0.5 + torch.rand(self.batch, self.heads, self.tokens, 1)
-        keys = (torch.randn(self.batch, self.heads, self.tokens, self.key_width) + 0.4) * spread * per_token
-        values = (torch.randn(self.batch, self.heads, self.tokens, self.value_width) - 0.4) / spread * per_token
-        return keys.to(self.dtype), values.to(self.dtype)
+        drift = (torch.arange(self.tokens)[:, None] / 90).cos()
+        keys, values = (
+            torch.randn(self.batch, self.heads, self.tokens, width) * per_token + drift * torch.randn(width)
+            for width in (self.key_width, self.value_width)
+        )
+        return (keys * spread).to(self.dtype), (values / spread).to(self.dtype)
 
     def scheme(self, states, code=None):
-        code_type = CODE_TYPES[code or self.code]
-        if self.scales == "dynamic":
+        code_type = STORED_TYPES[code or self.code]
+        if self.scales == "balanced" and code_type.is_integer:
+            balance = 0.6 + torch.rand(
+                self.heads, states.shape[3], generator=torch.Generator().manual_seed(len(code or ""))
+            )
+            return Scheme(code_type, balance=tuple(map(tuple, balance.tolist())))
+        if self.scales in ("dynamic", "balanced") or code_type.name in NARROW_CODES:
             return Scheme(code_type)
         # A little too small: saturation is routine with static scales.
         scales = (0.8 * states.float().abs().amax((0, 2, 3)) / code_type.highest).clamp(min=1e-7)
-        zeros = (
-            tuple((7.0 - 9 * head) // (16 if code_type.bits == 4 else 1) for head in range(self.heads))
-            if self.scales == "asymmetric"
-            else None
-        )
-        return Scheme(code_type, tuple(scales.tolist()), zeros)
+        zeros = tuple((7.0 - 9 * head) // (16 if code_type.bits == 4 else 1) for head in range(self.heads))
+        return Scheme(code_type, tuple(scales.tolist()), zeros if self.scales == "asymmetric" else None)
+
+    def empty(self, backend, states):
+        """A store whose bytes all read as NaN, the context of all the tokens, and the schemes.
+
+        Pages are shuffled and, as in serving, not adjacent. Under a window the table is a ring that wraps.
+        """
+        keys, values = (side.to(backend.device) for side in states)
+        schemes = self.scheme(keys), self.scheme(values, self.value_code)
+        window = min(self.window or self.tokens, self.tokens)
+        entries = min(-(-self.tokens // self.page_tokens), -(-window // self.page_tokens) + 2)
+        pages, centred = self.batch * entries + 3, self.padding is not None and self.page_tokens in CENTRED_PAGE_TOKENS
+        store = ops.allocate(schemes, keys, values, 2 * pages, self.page_tokens, centred)
+        assert store.backend == backend.name
+        store = store._replace(pages=store.pages.fill_(0xFF)[1::2])
+        shuffled = torch.randperm(pages, generator=torch.Generator().manual_seed(self.seed))
+        table, exact = shuffled[:-3].view(self.batch, -1).to(backend.device, torch.int32), None
+        if store.layout.centre_dtype is not None:
+            firsts, recents = (
+                keys.new_full((count, self.heads, rows, store.layout.exact_width), -1, dtype=torch.int16)
+                for count, rows in ((2 * self.batch + 2, FIRST_TOKENS), (self.batch, RECENT_TOKENS))
+            )
+            marks = [[self.padding, 0, row + 1, self.batch - 1 - row] for row in range(self.batch)]
+            exact = ops.Exact(firsts[::2], recents, table.new_tensor(marks))
+        return store, ops.Context(table, self.tokens, window, self.tokens - window, window, exact), schemes
 
     def filled(self, backend, states=None):
-        """A store, its span, and the float64 values of its codes. Slots without a token read as NaN."""
-        keys, values = states or self.states()
-        schemes = self.scheme(keys), self.scheme(values, self.value_code)
-        reach = min(self.window or self.tokens, self.tokens)
-        table, pages, page_tokens = None, self.batch, round_up(reach + 16, 128)
-        if self.page_tokens:
-            page_tokens, per_sequence = self.page_tokens, -(-self.tokens // self.page_tokens)
-            pages = self.batch * per_sequence + 3
-            table = torch.randperm(pages)[:-3].view(self.batch, -1).to(backend.device, torch.int32)
-        on_device = keys.to(backend.device), values.to(backend.device)
-        store = ops.allocate(schemes, *on_device, pages, page_tokens)
-        assert store.backend == backend.name
-        for tensor in store.paged_tensors():
-            tensor.view(torch.uint8).fill_(0xFF)
-        span = ops.Span(self.tokens, reach, self.tokens - reach, reach, table)
-        centres, is_exact, positions = (None, None), None, torch.arange(self.tokens)
-        if self.padding is not None and table is None and (store := with_overlay(store)).overlay is not None:
-            first = min(self.padding, self.tokens - 1)
-            fit_to_prompt(store, *on_device, (positions >= first).expand(self.batch, -1).to(backend.device))
-            centres = [rows[:, :, -1:].cpu() for rows in ops.overlay.sides(store)]
-            is_exact = (positions >= self.tokens - RECENT_TOKENS) | ((positions - first) // FIRST_TOKENS == 0)
-        ops.append(store, span, *on_device)
-        exact = [
-            round_trip(side, scheme, torch.float64, centre, is_exact)[:, :, -reach:]
-            for side, scheme, centre in zip((keys, values), schemes, centres, strict=True)
-        ]
-        return store, span, exact
+        """A store, its context, and the float64 keys and values that its columns stand for."""
+        states = states or self.states()
+        store, context, schemes = self.empty(backend, states)
+        ops.write(store, context, *(side.to(backend.device) for side in states))
+        return store, context, expected_states(store, context, states, schemes)
 
 
-def round_trip(states, scheme, dtype, centre=None, is_exact=None):
-    """Quantize by the rule in `formats`, and dequantize in `dtype`. `is_exact` marks tokens that are not rounded."""
-    rotation, offset = scheme.rotation(states.shape[-1]), 0.0
-    if scheme.scales is None:
-        states = formats.rotate(states.float(), rotation)
-        if centre is not None:
-            offset = centre.float() * formats.is_narrower(states - centre, states)
-            states = states - offset
-        codes, scale, zero = formats.quantize_tokens(states, scheme.code_type)
-    else:
+def expected_states(store, context, states, schemes):
+    """From the rule in `formats`. Only the centres are taken from the store, since their sums have no fixed order."""
+    positions = torch.arange(context.origin, context.length)
+    expected = []
+    for side, all_states, scheme in zip(store.layout.sides, states, schemes, strict=True):
+        centres = is_exact = None
+        if context.exact is not None:
+            first, recent_from = context.exact.marks[:, :2].cpu().T[..., None]
+            table = context.block_table.cpu()
+            pages = table[:, positions // store.layout.page_tokens % table.shape[1]]
+            codes, scales = (part.cpu() for part in centres_of(store, side))
+            centres = (codes[..., : side.width] * scales)[pages].transpose(1, 2)
+            centres = centres.where((positions >= first + FIRST_TOKENS)[:, None, :, None], 0.0)
+            is_exact = (positions >= recent_from.clamp(min=context.length - RECENT_TOKENS)) | (
+                (positions - first) // FIRST_TOKENS == 0
+            )
+        expected.append(round_trip(all_states[:, :, positions], scheme, torch.float64, centres, is_exact))
+    return expected
+
+
+def round_trip(states, scheme, dtype, centres=None, is_exact=None):
+    """Quantize by the rule in `formats`, and dequantize in `dtype`. `is_exact` `[batch, tokens]` keeps 16 bits."""
+    if scheme.scales is not None:
         scale, zero = (
             torch.tensor(numbers).to(states.dtype).view(-1, 1, 1)
             for numbers in (scheme.scales, scheme.zero_points or (0.0,))
         )
-        codes = formats.encode(states, scale, zero, scheme.code_type)
-    codes = codes.to(dtype)
+        return formats.decode(formats.encode(states, scale, zero, scheme.code_type), scale.to(dtype), zero.to(dtype))
+    rotation, offset = scheme.rotation(states.shape[-1]), torch.tensor(0.0)
+    balance = torch.tensor(scheme.balance)[:, None] if scheme.balance else 1.0
+    states = formats.rotate(states.float() * balance, rotation)
+    if centres is not None:
+        offset = centres.where(formats.is_narrower(states - centres, states), 0.0)
+    codes, scale, zero = formats.quantize_tokens(states - offset, scheme.code_type)
+    rounded = formats.decode(codes, scale.to(dtype), zero.to(dtype)) + offset
     if is_exact is not None:
-        codes = (states / scale + zero).half().to(dtype).where(is_exact[:, None], codes)
-    return formats.unrotate(formats.decode(codes, scale.to(dtype), zero.to(dtype)) + offset, rotation)
+        codes, scale = formats.quantize_symmetric(states, torch.int16)
+        rounded = (codes * scale.to(dtype)).where(is_exact[:, None, :, None], rounded)
+    return formats.unrotate(rounded, rotation) / balance
 
 
 def exact_attention(query, keys, values, mask=None, scale=None, softcap=None, sinks=None):
@@ -127,12 +154,12 @@ def assert_rows_close(actual, expected, backend):
     assert (error <= allowed).all(), (error / allowed).max()
 
 
-WIDTHS = st.sampled_from([8, 20, 32, 64, 80, 96, 128, 256])
+WIDTHS = st.sampled_from([8, 20, 32, 64, 64, 80, 96, 128, 256, 512])
 
 cases = st.builds(
     Case,
-    code=st.sampled_from(CODES),
-    scales=st.sampled_from(["dynamic", "dynamic", "static", "asymmetric"]),
+    code=st.sampled_from(["int8", "int4", *CODES, *NARROW_CODES]),
+    scales=st.sampled_from(["dynamic", "dynamic", "balanced", "static", "asymmetric"]),
     dtype=st.sampled_from(MODEL_DTYPES),
     batch=st.integers(1, 2),
     heads=st.integers(1, 3),
@@ -140,9 +167,9 @@ cases = st.builds(
     key_width=WIDTHS,
     value_width=WIDTHS,
     window=st.sampled_from([None, None, 5, 100]),
-    page_tokens=st.sampled_from([None, None, 16, 32, 256]),
+    page_tokens=st.sampled_from([64, 64, 64, 16, 32, 256]),
     seed=st.integers(0, 1000),
-    padding=st.sampled_from([0, 14, 120, None]),
+    padding=st.sampled_from([0, 14, 62, 120, None]),
 )
 
 

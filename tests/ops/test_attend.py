@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 
 from hf_quant_cache import ops
 
-from .cases import CODES, Case, assert_rows_close, cases, exact_attention, examples_for
+from .cases import CODES, NARROW_CODES, Case, assert_rows_close, cases, exact_attention, examples_for, expected_states
 
 
 def make_query(case, group=3, steps=1):
@@ -15,14 +17,23 @@ def make_query(case, group=3, steps=1):
     return (1.5 * query / spread).to(case.dtype)
 
 
-def check(backend, store, span, exact, query, mask=None, **options):
-    to_device = {name: option.to(backend.device) for name, option in options.items() if torch.is_tensor(option)}
-    device_mask = None if mask is None else mask.to(backend.device)
-    output = ops.attend(store, span, query.to(backend.device), device_mask, **options | to_device)
+def attend(backend, store, context, query, new=None, own=None, scale=None, softcap=None, **options):
+    options = {name: x.to(backend.device) if torch.is_tensor(x) else x for name, x in options.items()}
+    scoring = ops.Scoring(scale or query.shape[3] ** -0.5, softcap or 0.0, **options)
+    new, own = (pair and tuple(side.to(backend.device) for side in pair) for pair in (new, own))
+    return ops.attend(store, context, query.to(backend.device), scoring, new, own)
+
+
+def check(backend, store, context, exact, query, mask=None, **options):
+    output = attend(backend, store, context, query, mask=mask, **options)
     assert output.dtype == query.dtype
     assert_rows_close(output, exact_attention(query, *exact, mask, **options), backend)
-    assert not store.tickets.any()
     return output
+
+
+def causal_mask(steps, columns, window):
+    ages = torch.arange(columns - steps, columns)[:, None] - torch.arange(columns)
+    return ((ages >= 0) & (ages < window))[None, None]
 
 
 def test_matches_float64_attention_on_odd_shapes(backend):
@@ -30,43 +41,110 @@ def test_matches_float64_attention_on_odd_shapes(backend):
     @given(
         cases,
         st.sampled_from([1, 2, 3, 4, 7]),
-        st.sampled_from([1, 1, 2, 5, 16]),
+        st.sampled_from([1, 1, 2, 5, 16, 37]),
         st.sampled_from([None, "padding", "steps", "bias"]),
         st.sampled_from([None, 3.0, 50.0]),
         st.booleans(),
     )
     def run(case, group, steps, mask_kind, softcap, has_sinks):
-        store, span, exact = case.filled(backend)
+        store, context, exact = case.filled(backend)
         heads = case.heads * group
         mask = {
             None: None,
-            "padding": torch.rand(case.batch, 1, 1, span.columns) < 0.7,
-            "steps": torch.rand(case.batch, 1, steps, span.columns) < 0.7,
-            "bias": torch.randn(1, heads, steps, span.columns).to(case.dtype),
+            "padding": torch.rand(case.batch, 1, 1, context.columns) < 0.7,
+            "steps": torch.rand(case.batch, 1, steps, context.columns) < 0.7,
+            "bias": torch.randn(1, heads, steps, context.columns).to(case.dtype),
         }[mask_kind]
         sinks = torch.randn(heads).to(case.dtype) if has_sinks else None
-        check(backend, store, span, exact, make_query(case, group, steps), mask, softcap=softcap, sinks=sinks)
+        check(backend, store, context, exact, make_query(case, group, steps), mask, softcap=softcap, sinks=sinks)
 
     run()
 
 
-@pytest.mark.parametrize("code", CODES)
+def test_a_long_step_sees_the_codes_before_it_and_its_own_tokens_as_they_are(backend):
+    @settings(max_examples=examples_for(backend) // 2)
+    @given(
+        cases,
+        st.sampled_from([1, 3, 4]),
+        st.sampled_from([2, 17, 70, 150]),
+        st.sampled_from([0, 40, 10**6]),
+        st.booleans(),
+    )
+    def run(case, group, steps, causal_window, has_extras):
+        store, context, stored = case.filled(backend)
+        context = context._replace(columns=context.columns + steps + 5)  # A fixed cache has columns to spare.
+        own = replace(case, tokens=steps, seed=case.seed + 1).states()
+        query, used = make_query(case, group, steps), context.columns - 5
+        seen, options = causal_mask(steps, used, causal_window or 10**6), {}
+        if has_extras:
+            options = {"softcap": 5.0, "sinks": torch.randn(case.heads * group)}
+        mask = None
+        if has_extras or not causal_window:
+            seen = seen & (torch.rand(case.batch, 1, steps, used) < 0.8)
+            mask = torch.nn.functional.pad(seen, (0, 5), value=True)
+        output = attend(backend, store, context, query, own=own, mask=mask, causal_window=causal_window, **options)
+        history = (torch.cat([old, new.double()], 2) for old, new in zip(stored, own, strict=True))
+        assert_rows_close(output, exact_attention(query, *history, seen, **options), backend)
+
+    run()
+
+
+@pytest.mark.parametrize(("steps", "window"), [(3, 10**6), (16, 30), (70, 50)])
+def test_causal_rows_need_no_mask(backend, steps, window):
+    case = Case(padding=0)
+    store, context, exact = case.filled(backend)
+    query = make_query(case, steps=steps)
+    output = attend(backend, store, context, query, causal_window=window)
+    assert_rows_close(output, exact_attention(query, *exact, causal_mask(steps, case.tokens, window)), backend)
+
+
+@pytest.mark.parametrize(("code", "scales"), [("int4", "dynamic"), ("int8", "balanced"), ("fp8", "static")])
+@pytest.mark.parametrize(("tokens", "steps"), [(1, 1), (129, 1), (148, 1), (149, 1), (135, 16), (163, 16), (701, 3)])
+def test_new_tokens_are_written_first(backend, code, scales, tokens, steps):
+    """At 148 the last page's centre moves once more, under a token that is just leaving the exact ones at 163."""
+    case = Case(code, scales, tokens=tokens, padding=2)
+    states = case.states()
+    (store, context, schemes), (apart, apart_context, _) = case.empty(backend, states), case.empty(backend, states)
+    old, new = (
+        [side[:, :, part].to(backend.device) for side in states] for part in (slice(-steps), slice(-steps, None))
+    )
+    for each, its_context in ((store, context), (apart, apart_context)):
+        ops.write(each, its_context._replace(length=tokens - steps), *old)
+    ops.write(apart, apart_context, *new)
+    query, counter = make_query(case, steps=steps), torch.tensor(0, device=backend.device)
+    output = attend(backend, store, context._replace(counter=counter), query, new=new)
+    assert counter == tokens
+    read = ops.read(store, context)
+    assert_rows_close(output, exact_attention(query, *(side.cpu().double() for side in read)), backend)
+    for ours, theirs, expected in zip(
+        read, ops.read(apart, apart_context), expected_states(store, context, states, schemes), strict=True
+    ):
+        # A token that was quantized anew from its 16 bits may have tipped a code.
+        for other in (theirs.cpu(), expected):
+            assert ((ours.cpu() - other).norm(dim=-1) < 1e-3 * other.norm(dim=-1)).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("code", [*CODES, *NARROW_CODES])
 @pytest.mark.parametrize("scales", ["dynamic", "static"])
 def test_long_context_in_several_splits(backend, code, scales):
+    if code in NARROW_CODES and scales == "static":
+        pytest.skip("no such format")
     case = Case(code, scales, padding=3, batch=1, tokens=1100 if backend.is_interpreted else 20_011)
-    store, span, exact = case.filled(backend)
+    store, context, exact = case.filled(backend)
     mask = torch.arange(case.tokens).view(1, 1, 1, -1) > case.tokens * 0.6  # Whole splits see nothing.
     for chosen in (None, mask):
-        check(backend, store, span, exact, make_query(case), chosen, scale=0.1)
+        check(backend, store, context, exact, make_query(case), chosen, scale=0.1)
 
 
-@pytest.mark.parametrize("width", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize("width", [64, 80, 96, 128, 256, 512])
 def test_head_sizes(backend, width):
     case = Case(dtype=torch.bfloat16, batch=1, key_width=width, value_width=width, padding=0)
     check(backend, *case.filled(backend), make_query(case, group=4))
 
 
-@pytest.mark.parametrize(("code", "value_code"), [("int8", "int4"), ("int4", "int8"), ("int4", "int4")])
+@pytest.mark.parametrize(
+    ("code", "value_code"), [("int8", "int4"), ("int4", "int8"), ("int5", "int3"), ("int3", "int2"), ("int2", "int5")]
+)
 def test_keys_and_values_of_different_widths(backend, code, value_code):
     case = Case(code, value_code=value_code, batch=1, key_width=80, value_width=33, padding=5)
     check(backend, *case.filled(backend), make_query(case))
@@ -108,12 +186,12 @@ def test_a_dominant_token_of_zeros_does_not_hide_the_others(backend):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_non_finite_token_shows_in_its_own_sequence_only(backend, code, bad, side):
-    case = Case(code, tokens=40, padding=0)
+    case = Case(code, tokens=90, padding=0)
     query = make_query(case).to(backend.device)
-    clean = ops.attend(*case.filled(backend)[:2], query)
+    clean = attend(backend, *case.filled(backend)[:2], query)
     states = case.states()
     states[side][0, :, 7, 5] = bad
-    output = ops.attend(*case.filled(backend, states)[:2], query)
+    output = attend(backend, *case.filled(backend, states)[:2], query)
     assert output[0].isnan().all()
     assert torch.equal(output[1], clean[1])
 
@@ -122,28 +200,28 @@ def test_a_nan_query_gives_nan(backend):
     case = Case(tokens=40)
     query = make_query(case).to(backend.device)
     query[0, 1, 0, 3] = torch.nan
-    output = ops.attend(*case.filled(backend)[:2], query)
+    output = attend(backend, *case.filled(backend)[:2], query)
     assert output.isnan().all(-1).flatten().tolist() == [False, True] + [False] * 10
 
 
 @pytest.mark.parametrize("code", CODES)
 def test_each_sequence_has_its_own_length_and_bad_pages_are_skipped(backend, code):
     case = Case(code, batch=3, tokens=200, page_tokens=16)
-    store, span, exact = case.filled(backend)
+    store, context, exact = case.filled(backend)
     ends = torch.tensor([17, 200, 10**12])
-    span.table[1, 2], span.table[1, 5] = -1, store.pages
-    span = span._replace(end=ends.to(backend.device))
+    context.block_table[1, 2], context.block_table[1, 5] = -1, len(store.pages)
+    context = context._replace(length=ends.to(backend.device))
     seen = torch.arange(200) < ends[:, None]
     seen[1, 32:48] = seen[1, 80:96] = seen[2] = False
     query = make_query(case)
-    output = ops.attend(store, span, query.to(backend.device))
+    output = attend(backend, store, context, query)
     assert_rows_close(output, exact_attention(query, *exact, seen[:, None, None]), backend)
 
 
 def test_the_tolerance_catches_one_wrong_token(backend):
     case = Case(tokens=40)
-    store, span, exact = case.filled(backend)
+    store, context, exact = case.filled(backend)
     query = make_query(case)
-    output = ops.attend(store, span._replace(end=39), query.to(backend.device))
+    output = attend(backend, store, context._replace(length=39), query)
     with pytest.raises(AssertionError):
         assert_rows_close(output, exact_attention(query, *exact), backend)

@@ -3,12 +3,14 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from hf_quant_cache.ops import cpu
+from hf_quant_cache.formats import INT8
+from hf_quant_cache.ops import Scoring, cpu
 
 from ..conftest import Backend
 from .cases import Case
@@ -16,34 +18,50 @@ from .cases import Case
 
 @pytest.fixture
 def filled():
-    store, span, _ = Case().filled(Backend("cpu"))
-    return store, span
+    return Case(scales="balanced", padding=0).filled(Backend("cpu"))[:2]
 
 
 def with_keys(store, **changes):
-    return store._replace(keys=store.keys._replace(**changes))
+    return store._replace(layout=replace(store.layout, keys=replace(store.layout.keys, **changes)))
 
 
-BAD_PLACES = {
-    "axis 3 of codes": lambda store, span: (with_keys(store, width=128), span),
-    "a head must be": lambda store, span: (with_keys(store, width=4096), span),
-    "codes has the wrong dtype": lambda store, span: (with_keys(store, codes=store.keys.codes.char()), span),
-    "codes must be contiguous": lambda store, span: (with_keys(store, codes=store.keys.codes[:, :, ::2]), span),
-    "axis 0 of scales": lambda store, span: (with_keys(store, scales=store.keys.scales[:1]), span),
-    "scales must have 2 axes": lambda store, span: (with_keys(store, scales=store.keys.scales.float()), span),
-    "table has the wrong dtype": lambda store, span: (store, span._replace(table=torch.zeros(2, 4).long())),
-    "axis 0 of end": lambda store, span: (store, span._replace(end=torch.tensor([5]))),
-    "reach, origin and columns": lambda store, span: (store, span._replace(origin=-1)),
+def with_exact(context, **changes):
+    return context._replace(exact=context.exact._replace(**changes))
+
+
+BAD_STORES = {
+    "a head must be": lambda store: with_keys(store, width=4096),
+    "no kernel for codes of 7 bits": lambda store: with_keys(store, code_type=replace(INT8, bits=7)),
+    "keys do not fit their page": lambda store: with_keys(store, codes_at=store.layout.page_bytes - 64),
+    "a rotation must divide": lambda store: with_keys(store, rotation=128),
+    "pages has the wrong dtype": lambda store: store._replace(pages=store.pages.char()),
+    "axis 2 of pages": lambda store: store._replace(pages=store.pages[:, :, :-64]),
+    "pages must be contiguous": lambda store: store._replace(pages=store.pages.mT.contiguous().mT),
+    "axis 1 of constants": lambda store: store._replace(constants=store.constants[:, 1:]),
+    "constants must be a": lambda store: store._replace(constants=None),
+}
+BAD_CONTEXTS = {
+    "table has the wrong dtype": lambda context: context._replace(block_table=context.block_table.long()),
+    "at least one entry": lambda context: context._replace(block_table=context.block_table[:, :0]),
+    "axis 0 of length": lambda context: context._replace(length=torch.tensor([5])),
+    "an origin and columns": lambda context: context._replace(origin=-1),
+    "counter has the wrong dtype": lambda context: context._replace(counter=torch.tensor(0).int()),
+    "need exact tokens": lambda context: context._replace(exact=None),
+    "firsts must not be empty": lambda context: with_exact(context, firsts=context.exact.firsts[:0]),
+    "axis 2 of recents": lambda context: with_exact(context, recents=context.exact.firsts),
+    "axis 0 of marks": lambda context: with_exact(context, marks=context.exact.marks[:1]),
 }
 
 
-@pytest.mark.parametrize("message", BAD_PLACES)
-def test_a_bad_store_or_span_is_refused_before_any_write(filled, message):
-    before = [tensor.clone() for tensor in filled[0].tensors()]
-    states = torch.ones(2, 2, 1, 64)
+@pytest.mark.parametrize("message", [*BAD_STORES, *BAD_CONTEXTS])
+def test_a_bad_store_or_context_is_refused_before_any_write(filled, message):
+    store, context = filled
+    memory, states = (store.pages, *context.exact), torch.ones(2, 2, 1, 64)
+    before = [tensor.clone() for tensor in memory]
+    bad = (BAD_STORES[message](store), context) if message in BAD_STORES else (store, BAD_CONTEXTS[message](context))
     with pytest.raises(ValueError, match=message):
-        cpu.append(*BAD_PLACES[message](*filled), states, states)
-    assert all(map(torch.equal, before, filled[0].tensors()))
+        cpu.write(*bad, states, states)
+    assert all(map(torch.equal, before, memory))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +76,7 @@ def test_a_bad_store_or_span_is_refused_before_any_write(filled, message):
 )
 def test_bad_states_are_refused(filled, values, message):
     with pytest.raises(ValueError, match=message):
-        cpu.append(*filled, torch.ones(2, 2, 1, 64), values)
+        cpu.write(*filled, torch.ones(2, 2, 1, 64), values)
 
 
 @pytest.mark.parametrize(
@@ -70,12 +88,16 @@ def test_bad_states_are_refused(filled, values, message):
         ({"mask": torch.ones(2, 2, 1, 150)}, "axis 1 of mask"),
         ({"mask": torch.ones(2, 1, 1, 150).long()}, "mask has the wrong dtype"),
         ({"sinks": torch.ones(2)}, "axis 0 of sinks"),
+        ({"causal_window": -1}, "a causal window"),
+        ({"qk_scale": torch.ones(4)}, "need static scales"),
+        ({"own": (torch.ones(2, 2, 3, 64),) * 2}, "axis 2 of keys"),
     ],
 )
 def test_bad_attention_arguments_are_refused(filled, changes, message):
-    arguments = {"query": torch.ones(2, 4, 1, 64), "mask": None, "scale": 1.0, "softcap": 0.0, "sinks": None}
+    options = dict(changes)
+    query, own = options.pop("query", torch.ones(2, 4, 1, 64)), options.pop("own", None)
     with pytest.raises(ValueError, match=message):
-        cpu.attend(*filled, **arguments | changes)
+        cpu.attend(*filled, query, Scoring(1.0, **options), None, own)
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")

@@ -10,7 +10,7 @@ from hf_quant_cache.formats import E4M3, E4M3_FNUZ, Scheme
 
 from .cases import assert_rows_close
 from .test_page_pool import GROUP, Batch
-from .test_transfer import hard_values, stored
+from .test_transfer import hard_values, in_one_page, stored
 
 
 @pytest.fixture
@@ -23,24 +23,24 @@ def become_mi300(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_halved_codes_under_doubled_scales_are_the_same_values(backend, become_mi300, scales, dtype):
     states = hard_values(dtype, torch.tensor([0.0371, 0.25, 3.3]), E4M3.highest)
-    new, span = (states.nan_to_num().to(backend.device),) * 2, ops.Span(32, 32, 0, 32)
-    usual = ops.allocate((Scheme(E4M3, scales),) * 2, *new, 1, 128)
+    states = states.nan_to_num().to(backend.device)
+    usual, context = in_one_page(Scheme(E4M3, scales), states)
     become_mi300()
-    fnuz = ops.allocate((Scheme(E4M3, scales),) * 2, *new, 1, 128)
-    assert (fnuz.backend, fnuz.keys.code_type) == (backend.name, E4M3_FNUZ)
-    assert all(map(torch.equal, ops.dequantize(fnuz, span, new), ops.dequantize(usual, span, new)))
-    for ours, expected in zip(stored(fnuz, span), stored(usual, span), strict=True):
+    fnuz, _ = in_one_page(Scheme(E4M3, scales), states)
+    assert (fnuz.backend, fnuz.layout.keys.code_type) == (backend.name, E4M3_FNUZ)
+    assert all(map(torch.equal, ops.read(fnuz, context), ops.read(usual, context)))
+    for ours, expected in zip(stored(fnuz, context), stored(usual, context), strict=True):
         assert ours.codes.dtype == torch.float8_e4m3fnuz
         assert torch.equal(ours.codes.cpu().float() * 2, expected.codes.cpu().float())  # So -0 did not become NaN.
     if scales:
-        assert torch.equal(fnuz.keys.scales[:, 0], 2 * usual.keys.scales[:, 0])
+        assert torch.equal(fnuz.constants[:, 0], 2 * usual.constants[:, 0])
 
 
 @pytest.mark.parametrize("scales", ["dynamic", "static"])
 def test_paged_attention_takes_the_scales_of_a_checkpoint(backend, become_mi300, scales):
     become_mi300()
     batch = Batch(backend, [33, 5], code="fp8", scales=scales)
-    assert batch.pool._store.values.code_type == E4M3_FNUZ
+    assert batch.pool._store.layout.values.code_type == E4M3_FNUZ
     assert_rows_close(batch.attend(), batch.expected(), backend)
     if scales == "static":
         qk_scale, v_scale = torch.tensor([scheme.scales for scheme in batch.schemes]).repeat_interleave(GROUP, 1)

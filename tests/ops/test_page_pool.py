@@ -30,8 +30,7 @@ class Batch:
             value_scales=self.schemes[1].scales,
         )
         assert self.pool.backend == backend.name
-        for tensor in self.pool._store.paged_tensors():
-            tensor.view(torch.uint8).fill_(0xFF)
+        self.pool._store.pages.fill_(0xFF)
         table = torch.randperm(self.pages, dtype=torch.int32)[2:].view(len(lengths), columns)
         positions = torch.arange(max(lengths))
         self.seen = positions < torch.tensor(lengths)[:, None]
@@ -52,19 +51,20 @@ class Batch:
         return exact_attention(self.query[:, :, None], *self.exact, seen[:, None, None], **options)
 
     def memory(self):
-        return torch.cat([tensor.view(torch.uint8).flatten(1) for tensor in self.pool._store.paged_tensors()], 1).cpu()
+        return self.pool._store.pages.flatten(1).cpu().clone()
 
 
 def assert_matches_contiguous_storage(batch):
     device, tokens = batch.backend.device, batch.seen.shape[1]
     states = [side.to(device) for side in batch.states]
-    ring = ops.allocate(batch.schemes, *states, len(batch.seen), 128 * -(-tokens // 128))
-    ops.append(ring, ops.Span(tokens, tokens, 0, tokens), *states)
-    span = ops.Span(batch.lengths.long(), tokens, 0, tokens)
-    contiguous_output = ops.attend(ring, span, batch.query[:, :, None].to(device))
+    store = ops.allocate(batch.schemes, *states, len(batch.seen), 128 * -(-tokens // 128))
+    context = ops.Context(torch.arange(len(batch.seen), device=device).int()[:, None], tokens, tokens, 0, tokens)
+    ops.write(store, context, *states)
+    context, scoring = context._replace(length=batch.lengths.long()), ops.Scoring(batch.query.shape[2] ** -0.5)
+    contiguous_output = ops.attend(store, context, batch.query[:, :, None].to(device), scoring)
     assert_rows_close(batch.attend(), contiguous_output.cpu().double(), batch.backend)
     paged = batch.pool.dequantize(batch.table, batch.lengths)
-    for ours, contiguous in zip(paged, ops.dequantize(ring, span), strict=True):
+    for ours, contiguous in zip(paged, ops.read(store, context), strict=True):
         assert torch.equal(ours[:, :, :tokens], contiguous)
         assert not ours[:, :, tokens:].any()
 

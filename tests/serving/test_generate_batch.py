@@ -6,7 +6,8 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache import _compat, generate_batch, init_continuous_batching
 from hf_quant_cache.ops.backends import kernels
 
-from ..families import WINDOW, prompts, tiny_model
+from ..cache.test_centres import with_key_offsets
+from ..families import prompts, tiny_model
 from ..integration.test_compressed_tensors import checkpoint as checkpoint
 from ..shared import shared_path
 from .serve import (
@@ -22,7 +23,7 @@ from .serve import (
     results_of,
 )
 
-LENGTHS = (1, 15, 16, 17, 50)
+LENGTHS = (1, 15, 16, 17, 150)
 
 
 def test_an_old_transformers_is_told_which_version_it_needs(monkeypatch):
@@ -50,14 +51,15 @@ class TestAnswers:
         model, inputs, calls = tiny_model(device=native.device), random_prompts(*LENGTHS), []
         attend = kernels(native.name).attend
         monkeypatch.setattr(kernels(native.name), "attend", lambda *given: calls.append(given[1]) or attend(*given))
-        results = generate_batch(model, inputs, config, greedy(20), batching())
+        results = generate_batch(model, inputs, config, greedy(20), batching(page_size=128, num_blocks=8))
         assert len(calls) >= 2 * 3
-        assert all(span.table is not None for span in calls)
         assert [(result.prompt_ids, len(result.generated_tokens)) for result in results.values()] == [
             (prompt, 20) for prompt in inputs
         ]
         # On a GPU, attention's own rounding tips a few of the coarser codes.
-        assert_right(model, config, results, 0.02 if config._format == "int8" or native.name == "cpu" else 0.3)
+        assert_right(
+            model, config, results, 2e-3 if native.name == "cpu" else 0.02 if config._format == "int8" else 0.3
+        )
 
     def test_have_the_form_of_the_models_own_which_stays_unquantized(self):
         model, inputs = tiny_model(), random_prompts(*LENGTHS)
@@ -89,15 +91,16 @@ class TestAnswers:
     )
     def test_of_each_family_with_prompts_in_chunks(self, family):
         model = tiny_model(family)
-        results = generate_batch(model, random_prompts(2, 7, 31), DYNAMIC, greedy(12), batching(max_batch_tokens=12))
+        results = generate_batch(model, random_prompts(2, 7, 131), DYNAMIC, greedy(12), batching(max_batch_tokens=30))
         assert_right(model, DYNAMIC, results)
 
-    @pytest.mark.parametrize(("window", "chunk"), [(WINDOW, 64), (40, 24), (300, 400)])
-    def test_under_a_window_that_chunks_wrap(self, native, window, chunk):
+    @pytest.mark.parametrize(("window", "chunk"), [(8, 64), (40, 24), (40, 13), (300, 400)])
+    @pytest.mark.parametrize("config", [DYNAMIC, STATIC], ids=["dynamic", "static"])
+    def test_under_a_window_that_chunks_wrap(self, native, window, chunk, config):
         model = tiny_model("Gemma 3", device=native.device, sliding_window=window)
-        inputs = random_prompts(window - 3, 2 * window + 21)
-        results = generate_batch(model, inputs, STATIC, greedy(), batching(max_batch_tokens=chunk))
-        assert_right(model, STATIC, results)
+        inputs = random_prompts(window - 3, 2 * window + 121)
+        results = generate_batch(model, inputs, config, greedy(), batching(max_batch_tokens=chunk))
+        assert_right(model, config, results)
 
     @pytest.mark.parametrize(
         "settings",
@@ -124,6 +127,31 @@ class TestAnswers:
         results = generate_batch(model, random_prompts(27, 6), DYNAMIC, sampling, batching())
         assert len({tuple(result.generated_tokens) for result in results.values()}) == 6
         assert_right(model, DYNAMIC, results)
+
+    @pytest.mark.parametrize(
+        "settings", [{"page_size": 64, "max_batch_tokens": 50}, {"max_blocks_per_request": 0}], ids=str
+    )
+    def test_in_int4_survive_large_key_offsets_also_after_a_reused_prefix_or_a_fork(self, native, settings):
+        model, (prefix, *tails) = with_key_offsets(device=native.device), random_prompts(128, 3, 30)
+        sampling, config = greedy(30, do_sample=True, top_k=0, num_return_sequences=2), Config.dynamic("int4")
+        with manager_for(model, config, sampling, **settings) as manager:
+            results = []
+            for tail in tails:  # The first has ended when the second comes.
+                manager.add_request(prefix + tail)
+                results += results_of(manager, 2).values()
+        errors = []
+        for result in results:
+            ids = torch.tensor([result.prompt_ids + result.generated_tokens], device=native.device)
+            exact = model(ids).logits[0, -31:-1].log_softmax(-1).cpu()[range(30), result.generated_tokens]
+            errors.append((torch.tensor(result.logprobs) - exact).abs().mean())
+        assert max(errors) < 0.16
+
+    def test_of_a_fork_read_its_parents_exact_tokens(self, native):
+        model, config = tiny_model(device=native.device), Config.dynamic("int4")
+        sampling = greedy(do_sample=True, top_k=0, num_return_sequences=3)
+        results = generate_batch(model, random_prompts(100), config, sampling, batching(page_size=64))
+        errors = [logprob_error(model, config, result, split=-1) for result in results.values()]  # Where it forks.
+        assert max(errors) < (2e-3 if native.name == "cpu" else 0.3)
 
     @pytest.mark.hub
     def test_of_a_real_model_with_every_default(self):

@@ -58,6 +58,13 @@ def test_evicted_requests_go_on_where_they_stopped(native, family, swap_gib, mon
     assert_right(model, DYNAMIC, results)
 
 
+def test_requests_that_outnumber_the_slots_for_recent_tokens_are_still_right():
+    model = tiny_model()
+    with manager_for(model, generation=greedy(30), max_requests_per_batch=2, scheduler_type="prefill_first") as manager:
+        results = results_of(manager, len(manager.add_requests(random_prompts(70, 30, 90, 45, 60))))
+    assert_right(model, DYNAMIC, results)
+
+
 def test_a_step_may_end_after_its_request_was_cancelled():
     """Asynchronous batching books a step only after it has scheduled the next."""
     from transformers.generation.continuous_batching.requests import RequestState
@@ -114,14 +121,17 @@ def test_soak_answers_every_request_that_was_not_cancelled_and_leaks_no_page(nat
     assert_right(model, DYNAMIC, dict(list(answered.items())[::4]))
 
 
-@pytest.mark.parametrize(("config", "least"), [(DYNAMIC, 1.88), (STATIC, 2.0)], ids=["dynamic", "static"])
+@pytest.mark.parametrize(("config", "least"), [(DYNAMIC, 1.73), (STATIC, 2.0)], ids=["dynamic", "static"])
 def test_pages_take_about_half_the_memory_of_16_bit_ones(config, least):
     model = tiny_model(dtype=torch.bfloat16, head_dim=64)
-    with model.continuous_batching_context_manager(greedy(), continuous_batching_config=batching()) as stock:
+    with model.continuous_batching_context_manager(
+        greedy(), continuous_batching_config=batching(page_size=256)
+    ) as stock:
         stock_bytes = stock.batch_processor.cache.cache_tensor.nbytes
-    with manager_for(model, config) as manager:
+    with manager_for(model, config, page_size=256) as manager:
         assert stock_bytes / manager.batch_processor.cache.cache_tensor.nbytes >= least
-        assert manager.stats().allocated_bytes == 64 * 16 * 2 * 2 * 2 * (64 + 4 * config.is_dynamic)
+        pages, recents = 64 * manager.batch_processor.cache.bytes_per_sector, 8 * 2 * 2 * 20 * 272 * config.is_dynamic
+        assert manager.stats().allocated_bytes == pages + recents
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
@@ -145,7 +155,7 @@ def test_a_manager_runs_again_after_it_stopped():
         results = results_of(manager, 1)
         manager.stop()
         assert_right(model, DYNAMIC, results)
-    assert (manager.stats().fused_calls, manager.stats().dequantized_calls) == (2 * 2 * 7, 2 * 2)
+    assert (manager.stats().fused_calls, manager.stats().dequantized_calls) == (2 * (2 * 7 + 1), 0)
 
 
 @pytest.mark.gpu

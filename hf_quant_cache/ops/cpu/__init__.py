@@ -1,45 +1,53 @@
 """The operations on the C kernels."""
 
 import importlib
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..store import NO_SPAN, Span, Store, empty_attention_output, empty_history, with_contiguous_rows
+from ..arguments import Context, Pair, Scoring, Store, empty_attention_output, empty_states, with_contiguous_rows
+from ..layout import Layout, Side
 
 # After torch, so that both share one OpenMP runtime and its threads.
 _kernels = importlib.import_module(f"{__name__}._kernels")
 
 
-def append(store: Store, span: Span, keys: Tensor, values: Tensor) -> None:
-    _kernels.transfer(_place(store, span), _capsule(keys), _capsule(values), None, None)
+def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
+    _kernels.write(_context(store, context), (_capsule(keys), _capsule(values)))
 
 
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-    _kernels.scatter(_place(store, NO_SPAN), _capsule(slots), _capsule(keys[None]), _capsule(values[None]))
+    _kernels.scatter(_store(store), _capsule(slots), _capsule(keys[None]), _capsule(values[None]))
 
 
-def dequantize(store: Store, span: Span, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor]:
-    history = empty_history(store, span)
-    _kernels.transfer(_place(store, span), _capsule(keys), _capsule(values), *map(to_dlpack, history))
-    return history
+def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Tensor | None, Tensor | None]:
+    keys = empty_states(store, context, store.layout.keys) if wanted[0] else None
+    values = empty_states(store, context, store.layout.values) if wanted[1] else None
+    _kernels.read(_context(store, context), _capsule(keys), _capsule(values))
+    return keys, values
 
 
 def attend(
-    store: Store,
-    span: Span,
-    query: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    softcap: float,
-    sinks: Tensor | None,
-    qk_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
+    store: Store, context: Context, query: Tensor, scoring: Scoring, new: Pair | None, own: Pair | None
 ) -> Tensor:
     output = empty_attention_output(store, query)
-    per_head = _capsule(None if sinks is None else sinks.float()), _capsule(qk_scale), _capsule(v_scale)
-    _kernels.attend(_place(store, span), _capsule(query), _capsule(mask), scale, softcap, *per_head, to_dlpack(output))
+    scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
+    _kernels.attend(
+        _context(store, context),
+        _capsule(query),
+        to_dlpack(output),
+        scale,
+        softcap,
+        None if sinks is None else _capsule(sinks.float()),
+        _capsule(mask),
+        causal_window,
+        _capsule(qk_scale),
+        _capsule(v_scale),
+        new and (_capsule(new[0]), _capsule(new[1])),
+        own and (_capsule(own[0]), _capsule(own[1])),
+    )
     return output
 
 
@@ -47,16 +55,36 @@ def _capsule(tensor: Tensor | None) -> object:
     return None if tensor is None else to_dlpack(with_contiguous_rows(tensor))
 
 
-def _place(store: Store, span: Span) -> tuple:
-    keys, values = store.keys, store.values
+def _store(store: Store) -> tuple:
+    return _layout(store.layout), to_dlpack(store.pages), _capsule(store.constants), torch.get_num_threads()
+
+
+def _context(store: Store, context: Context) -> tuple:
+    table, length, window, origin, columns, exact, counter = context
     return (
-        (to_dlpack(keys.codes), to_dlpack(keys.scales), keys.code_type.kernel_id, keys.width, keys.rotation),
-        (to_dlpack(values.codes), to_dlpack(values.scales), values.code_type.kernel_id, values.width, values.rotation),
-        to_dlpack(span.end) if isinstance(span.end, Tensor) else span.end,
-        span.reach,
-        span.origin,
-        span.columns,
-        _capsule(span.table),
-        torch.get_num_threads(),
-        store.overlay and (to_dlpack(store.overlay.rows), to_dlpack(store.overlay.marks)),
+        *_store(store),
+        to_dlpack(table),
+        length if type(length) is int else to_dlpack(torch.as_tensor(length)),
+        window,
+        origin,
+        columns,
+        exact and tuple(map(to_dlpack, exact)),
+        None if counter is None else to_dlpack(counter),
+    )
+
+
+@cache
+def _layout(layout: Layout) -> object:
+    centre_size = layout.centre_dtype.itemsize if layout.centre_dtype else 0
+    sizes = layout.heads, layout.page_tokens, layout.page_bytes, layout.exact_width, centre_size
+    return _kernels.layout(*map(_side, layout.sides), *sizes)
+
+
+def _side(side: Side) -> tuple:
+    code = side.code_type
+    in_page = side.codes_at, side.words_at, side.centre_at, side.centre_scale_at
+    return (
+        (code.bits, code.exponent_bits, code.exponent_bias, code.lowest, code.highest, code.span),
+        (side.width, side.padded_width, side.rotation, side.is_dynamic, side.is_balanced),
+        (*in_page, side.exact_at, side.exact_scale_at, side.constants_at),
     )

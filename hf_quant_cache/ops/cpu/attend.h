@@ -1,356 +1,286 @@
-/* Split decode attention over the codes.
+/* Attention over the codes, for a step of any length.
  *
- * A task is one split of one KV head's context, for all the query rows that share the head. It walks chunks that
- * stay in the core's cache and keeps a running softmax. Splits depend on the length alone, so results do not change
- * with the number of threads.
+ * A task is a block of the query rows that share a KV head, over one split of the context. It walks chunks that stay
+ * in the core's cache, unpacks each of them once for all its rows, and keeps a running softmax.
  */
 #ifndef HQC_ATTEND_H
 #define HQC_ATTEND_H
 
-#include <stdlib.h>
+#include "softmax.h"
 
-#include "products.h"
-#include "rotation.h"
+enum { BLOCK_ROWS = 128, MIN_SPLIT_CHUNKS = 4, TASKS_PER_THREAD = 4 };
+enum { PARALLEL_SCORES = 4096 }; /* Fewer do not pay for waking a thread. */
 
-enum { CHUNK = 256, CHUNK_TILES = CHUNK / TILE, MIN_SPLIT_CHUNKS = 2, TASKS_PER_THREAD = 6 };
-static const float LOG2_E = 1.4426950409f;
-
-/* A row's running softmax. Scores are in powers of two. */
+/* Row `r` of a KV head is step `r / group` of the `r % group`-th query head in its group. */
 typedef struct {
-    float max, sum;
-    float output[]; /* [padded value width], not yet divided by `sum`. */
-} Partial;
-
-typedef struct {
-    Weights weights[MAX_ROWS];
-    float rows[MAX_ROWS][MAX_WIDTH]; /* The same as floats, for exact tokens. */
-    float sums[MAX_ROWS];            /* Of each row, for the keys' zero points. */
-    float centre_scores[MAX_ROWS];
-} Queries;
-
-typedef struct {
-    int64_t first; /* Position of token 0. */
-    int tiles;
-    Range live; /* Tokens of this chunk. */
-    const uint8_t *keys[CHUNK_TILES], *values[CHUNK_TILES];
-    float key_scales[CHUNK], key_zeros[CHUNK], value_scales[CHUNK], value_zeros[CHUNK];
-    float dead[CHUNK];                        /* 0, or minus infinity for a token that is not live. */
-    uint8_t edge_values[2][TILE * MAX_WIDTH]; /* The first and last tile, without bytes that may read as NaN. */
-    Overlay overlay;
-    int exact_count, exact_tokens[CENTRE_ROW], exact_rows[CENTRE_ROW];
-} Chunk;
-
-static const uint8_t EMPTY_TILE[TILE * MAX_WIDTH];
-
-INLINE const uint8_t *tile_or_empty(const Plane *plane, int64_t index) {
-    return index < 0 ? EMPTY_TILE : codes_of(plane, index);
-}
-
-static void list_exact_tokens(Chunk *chunk) {
-    const Overlay *overlay = &chunk->overlay;
-    const Range ranges[] = {{overlay->first, min64(overlay->first + FIRST_TOKENS, overlay->recent_from)},
-                            {overlay->recent_from, INT64_MAX}};
-    chunk->exact_count = 0;
-    for (int kind = 0; kind < 2; kind++) {
-        const int64_t stop = min64(ranges[kind].stop, chunk->first + chunk->live.stop);
-        int64_t position = max64(ranges[kind].start, chunk->first + chunk->live.start);
-        for (; position < stop && chunk->exact_count < CENTRE_ROW; position++) {
-            chunk->exact_tokens[chunk->exact_count] = (int)(position - chunk->first);
-            chunk->exact_rows[chunk->exact_count++] = exact_row(overlay, position);
-        }
-    }
-}
-
-INLINE float key_row_product(const float *query, const Overlay *overlay, int row, int width) {
-    Floats sum = splat(0);
-    for (int i = 0; i < width; i += LANES)
-        sum = multiply_add(LOAD(Floats, query + i), load_overlay(overlay, false, row, i), sum);
-    return lane_sum(sum);
-}
-
-INLINE void add_value_row(float *output, float weight, const Overlay *overlay, int row, int width) {
-    for (int i = 0; i < width; i += LANES)
-        STORE(output + i, multiply_add(load_overlay(overlay, true, row, i), splat(weight), LOAD(Floats, output + i)));
-}
-
-static void open_chunk(Chunk *chunk, const Place *place, int64_t sequence, int64_t head, int64_t first, Range live) {
-    chunk->first = first;
-    chunk->live = (Range){max64(live.start - first, 0), min64(live.stop - first, CHUNK)};
-    chunk->tiles = (int)(chunk->live.stop + TILE - 1) / TILE;
-    memset(chunk->dead, 0, sizeof chunk->dead);
-    list_exact_tokens(chunk);
-    for (int t = 0; t < chunk->tiles; t++) {
-        const int at = t * TILE;
-        const int64_t index = find_tile(place, sequence, head, first / TILE + t);
-        chunk->keys[t] = tile_or_empty(&place->keys, index), chunk->values[t] = tile_or_empty(&place->values, index);
-        if (index >= 0) {
-            load_tile_scales(chunk->key_scales + at, chunk->key_zeros + at, &place->keys, head, index);
-            load_tile_scales(chunk->value_scales + at, chunk->value_zeros + at, &place->values, head, index);
-            if (at >= chunk->live.start && at + TILE <= chunk->live.stop) continue;
-        }
-        uint8_t keep[TILE];
-        for (int i = at; i < at + TILE; i++) {
-            keep[i - at] = index >= 0 && i >= chunk->live.start && i < chunk->live.stop ? 0xFF : 0;
-            if (keep[i - at]) continue;
-            chunk->dead[i] = -INFINITY;
-            chunk->key_scales[i] = chunk->key_zeros[i] = chunk->value_scales[i] = chunk->value_zeros[i] = 0;
-        }
-        if (index < 0 || place->values.type != CODE_E5M2) continue; /* The other types always read as finite. */
-        uint8_t *clean = chunk->edge_values[t > 0];
-        for (int i = 0; i < TILE * place->values.padded_width; i++) clean[i] = chunk->values[t][i] & keep[i % TILE];
-        chunk->values[t] = clean;
-    }
-}
-
-INLINE Floats soft_cap(Floats scores, float cap) {
-    Floats x = scores * (1 / cap), decay = exp2_nonpositive(absolute(x) * (-2 * LOG2_E)), square = x * x;
-    /* Near zero, `1 - decay` would lose the digits that `cap` then magnifies. */
-    Floats series = multiply_add(square, splat(-17.0f / 315), splat(2.0f / 15));
-    series = multiply_add(multiply_add(series, square, splat(-1.0f / 3)), square, splat(1));
-    Floats far = (Floats)((Ints)((1.0f - decay) / (1.0f + decay) * cap) | ((Ints)x & INT32_MIN));
-    return choose(absolute(x) < 0.25f, scores * series, far);
-}
-
-/* Turns one row's key products into the weights of its value product, and moves its softmax along.
- * Returns what the values' zero points take from every channel. */
-static float weigh_row(float *row, Weights *weights, Partial *partial, const Chunk *chunk, const Place *place,
-                       const Attention *attention, const Queries *queries, int r, const char *mask) {
-    const int count = chunk->tiles * TILE;
-    const float query_unit = queries->weights[r].unit, query_sum = queries->sums[r];
-    const Ints centre_score = (Ints)splat(queries->centre_scores[r]);
-    const float softcap = attention->softcap;
-    float masked[CHUNK];
-    const float *bias = chunk->dead;
-    if (mask) {
-        const Element element = attention->mask.element;
-        const int64_t column = chunk->first + chunk->live.start - place->origin;
-        memset(masked, 0, sizeof masked);
-        load_row(masked + chunk->live.start, mask + column * element_size(element), element,
-                 (int)(chunk->live.stop - chunk->live.start));
-        for (int i = 0; i < count; i += LANES) {
-            Floats dead = LOAD(Floats, chunk->dead + i);
-            STORE(masked + i, choose(dead < 0.0f, dead, LOAD(Floats, masked + i) * LOG2_E));
-        }
-        bias = masked;
-    }
-
-    for (int e = 0; e < chunk->exact_count; e++)
-        row[chunk->exact_tokens[e]] =
-            key_row_product(queries->rows[r], &chunk->overlay, chunk->exact_rows[e], place->keys.padded_width) /
-            query_unit;
-    Floats most = splat(partial->max);
-    for (int i = 0; i < count; i += LANES) {
-        Floats shift = LOAD(Floats, bias + i), zero_term = LOAD(Floats, chunk->key_zeros + i) * -query_sum;
-        Floats score = multiply_add(LOAD(Floats, row + i), splat(query_unit), zero_term);
-        const Floats scale = LOAD(Floats, chunk->key_scales + i);
-        score = multiply_add(score, absolute(scale), (Floats)(centre_score & (Ints)scale >> 31));
-        if (softcap != 0) score = soft_cap(score, softcap);
-        score = choose(shift == -INFINITY, shift, multiply_add(score, splat(LOG2_E), shift));
-        STORE(row + i, score);
-        most = greater(score, most);
-    }
-    const float max = lane_max(most), base = max == -INFINITY ? 0 : max;
-    if (max > partial->max) {
-        const float decay = exp2f(partial->max - base);
-        for (int i = 0; i < place->values.padded_width; i++) partial->output[i] *= decay;
-        partial->sum *= decay, partial->max = max;
-    }
-
-    /* Exact tokens leave the product. They tend to weigh most, so the others then round more finely too. */
-    float exact_zero_term = 0, exact_sum = 0, centre_weight = 0;
-    for (int e = 0; e < chunk->exact_count; e++) {
-        const int token = chunk->exact_tokens[e];
-        const float probability = exp2_nonpositive(splat(row[token] - base))[0], scale = chunk->value_scales[token];
-        row[token] = -INFINITY;
-        if (probability == 0) continue; /* A masked token's scale may be NaN. */
-        const float weight = probability * fabsf(scale);
-        add_value_row(partial->output, weight, &chunk->overlay, chunk->exact_rows[e], place->values.padded_width);
-        exact_sum += probability, exact_zero_term += weight * chunk->value_zeros[token];
-        centre_weight += signbit(scale) ? probability : 0;
-    }
-
-    Floats sum = splat(0), centred_sum = splat(0), largest = splat(0), zero_term = splat(0);
-    for (int i = 0; i < count; i += LANES) {
-        const Floats probability = exp2_nonpositive(LOAD(Floats, row + i) - base);
-        const Floats scale = LOAD(Floats, chunk->value_scales + i);
-        const Floats weight = (Floats)((Ints)(probability * absolute(scale)) & (probability != 0.0f));
-        STORE(row + i, weight);
-        sum += probability, largest = greater(weight, largest);
-        centred_sum += (Floats)((Ints)probability & (Ints)scale >> 31);
-    }
-    partial->sum += lane_sum(sum) + exact_sum;
-    if (chunk->overlay.rows[0])
-        add_value_row(partial->output, centre_weight + lane_sum(centred_sum), &chunk->overlay, CENTRE_ROW,
-                      place->values.padded_width);
-    set_weights(weights, row, count, lane_max(largest), place->values.type);
-    /* A NaN weight does not survive as an integer, but it does here. */
-    for (int i = 0; i < count; i += LANES)
-        zero_term = multiply_add(LOAD(Floats, row + i), LOAD(Floats, chunk->value_zeros + i), zero_term);
-    return lane_sum(zero_term) + exact_zero_term;
-}
-
-/* Query row `r` of a KV head is step `r % steps` of the `r / steps`-th query head in its group. */
-typedef struct {
-    const Place *place;
+    const Context *context;
     const Attention *attention;
-    int64_t group, steps, rows, splits;
-    size_t partial_size;
-    char *partials; /* [batch, KV heads, splits, rows] */
+    Products kinds[2]; /* For the codes of each side. */
+    int64_t group, steps, rows, block_rows, blocks, splits;
+    float *partials; /* With several splits: [tasks, block_rows] of a maximum, a sum and an output. */
 } Job;
 
-INLINE Partial *partial_of(const Job *job, int64_t task, int64_t row) {
-    return (Partial *)(job->partials + (task * job->rows + row) * job->partial_size);
-}
-
-INLINE const char *query_row_of(const Job *job, const Array *array, int64_t sequence, int64_t head, int64_t row) {
-    return array->data ? row_of(array, sequence, head * job->group + row / job->steps, row % job->steps) : NULL;
-}
-
-/* What turns the plane's static scale into the one that the caller gave for this query head. */
-INLINE float rescaling(const float *given, const Plane *plane, int64_t head, int64_t query_head) {
-    return given ? given[query_head] / plane->head_scales[2 * head] : 1.0f;
-}
-
-static void load_queries(Queries *blocks, const Job *job, int64_t sequence, int64_t head, const Overlay *overlay) {
-    const Plane *keys = &job->place->keys;
-    const Array *query = &job->attention->query;
-    for (int64_t r = 0; r < job->rows; r++) {
-        Queries *block = &blocks[r / MAX_ROWS];
-        float *row = block->rows[r % MAX_ROWS];
-        Floats largest = splat(0), sum = splat(0);
-        const int64_t query_head = head * job->group + r / job->steps;
-        const float scale = job->attention->scale * rescaling(job->attention->qk_scales, keys, head, query_head);
-        load_padded_row(row, query_row_of(job, query, sequence, head, r), query->element, keys);
-        rotate(row, keys, 1);
-        for (int i = 0; i < keys->padded_width; i += LANES) {
-            STORE(row + i, LOAD(Floats, row + i) * scale);
-            largest = greater(absolute(LOAD(Floats, row + i)), largest);
-        }
-        block->centre_scores[r % MAX_ROWS] =
-            overlay->rows[0] ? key_row_product(row, overlay, CENTRE_ROW, keys->padded_width) : 0;
-        set_weights(&block->weights[r % MAX_ROWS], row, keys->padded_width, lane_max(largest), keys->type);
-        if (keys->type == CODE_INT4) order_by_nibble(&block->weights[r % MAX_ROWS], keys->padded_width);
-        for (int i = 0; i < keys->padded_width; i += LANES) sum += LOAD(Floats, row + i);
-        block->sums[r % MAX_ROWS] = lane_sum(sum);
-    }
-}
-
-static void score_chunk(float scores[MAX_ROWS][CHUNK], const Chunk *chunk, const Place *place, const Queries *queries,
-                        int rows) {
-    const int width = place->keys.row_bytes, value_pieces = place->values.row_bytes / TILE;
-    for (int t = 0; t < chunk->tiles; t++) {
-        const uint8_t *pieces[MAX_WIDTH / TILE], *upcoming[MAX_WIDTH / TILE];
-        for (int p = 0; p < width / TILE; p++) {
-            pieces[p] = chunk->keys[t] + p * TILE;
-            upcoming[p] = chunk->values[t] + (p < value_pieces ? p : 0) * TILE * TILE;
-        }
-        const Lines tokens = {pieces, width / TILE, TILE, width, false};
-        multiply(rows, bit_layout(place->keys.type), scores[0] + t * TILE, CHUNK, queries->weights, tokens, upcoming);
-    }
-}
-
-static void attend_split(const Job *job, int64_t task, Queries *queries) {
-    const Place *place = job->place;
-    const int64_t sequence = task / job->splits / place->heads, head = task / job->splits % place->heads;
-    const int width = place->values.padded_width;
-    for (int64_t r = 0; r < job->rows; r++) {
-        memset(partial_of(job, task, r), 0, job->partial_size);
-        partial_of(job, task, r)->max = -INFINITY;
-    }
-
-    const Range live = live_range(place, sequence);
-    const int64_t base = live.start / TILE * TILE, chunks = (live.stop - base + CHUNK - 1) / CHUNK;
-    const int64_t length = max64((chunks + job->splits - 1) / job->splits, MIN_SPLIT_CHUNKS) * CHUNK;
-    const int64_t start = base + task % job->splits * length, stop = min64(start + length, live.stop);
-    if (start >= stop || live.start >= live.stop) return;
+/* One thread's memory. */
+typedef struct {
     Chunk chunk;
-    chunk.overlay = overlay_of(place, sequence, head);
-    load_queries(queries, job, sequence, head, &chunk.overlay);
-    for (int64_t first = start; first < stop; first += CHUNK) {
-        open_chunk(&chunk, place, sequence, head, first, live);
-        const uint8_t *next_keys[CHUNK_TILES];
-        for (int t = 0; t < chunk.tiles; t++) {
-            const int64_t next = find_tile(place, sequence, head, (first + CHUNK) / TILE + t);
-            next_keys[t] = tile_or_empty(&place->keys, next);
-            if (next >= 0 && place->keys.token_scales) prefetch(place->keys.token_scales + next * TILE);
-            if (next >= 0 && place->values.token_scales) prefetch(place->values.token_scales + next * TILE);
-        }
-        for (int64_t row = 0; row < job->rows; row += MAX_ROWS) {
-            const int rows = (int)min64(job->rows - row, MAX_ROWS);
-            const Queries *block = &queries[row / MAX_ROWS];
-            float scores[MAX_ROWS][CHUNK], zero_terms[MAX_ROWS], channels[MAX_ROWS][MAX_WIDTH];
-            Weights weights[MAX_ROWS];
-            score_chunk(scores, &chunk, place, block, rows);
-            for (int r = 0; r < rows; r++)
-                zero_terms[r] =
-                    weigh_row(scores[r], &weights[r], partial_of(job, task, row + r), &chunk, place, job->attention,
-                              block, r, query_row_of(job, &job->attention->mask, sequence, head, row + r));
-            const Lines lines = {chunk.values, chunk.tiles, width, TILE, true};
-            multiply(rows, bit_layout(place->values.type), channels[0], MAX_WIDTH, weights, lines, next_keys);
-            for (int r = 0; r < rows; r++) {
-                float *output = partial_of(job, task, row + r)->output;
-                for (int i = 0; i < width; i++) output[i] += channels[r][i] * weights[r].unit - zero_terms[r];
+    Row rows[BLOCK_ROWS];
+    float scores[MAX_ROWS][CHUNK] __attribute__((aligned(CACHE_LINE))), biases[MAX_ROWS][CHUNK];
+    const uint8_t *pieces[CHUNK_TILES * MAX_WIDTH / TILE];
+    uint32_t *panel;
+    float *float_tokens;
+} Workspace;
+
+INLINE void *take(char *memory, size_t *used, size_t floats) {
+    *used += round_up(floats * sizeof(float), CACHE_LINE);
+    return memory ? memory + *used - round_up(floats * sizeof(float), CACHE_LINE) : NULL;
+}
+
+/* Shares out `memory`, which starts with the workspace, and returns how much it took. NULL only measures. */
+static size_t lay_out_workspace(char *memory, const Job *job) {
+    const Side *sides = job->context->layout.sides;
+    const size_t keys = sides[KEYS].padded_width, values = sides[VALUES].padded_width, widest = max64(keys, values);
+    const size_t pages = job->context->marks ? min64(CHUNK / job->context->layout.page_tokens + 1, CHUNK_TILES) : 0;
+    size_t used = sizeof(Workspace);
+    uint32_t *panel = take(memory, &used, max64(CHUNK / 4, FLOAT_CHUNK) * widest);
+    float *tokens = take(memory, &used, LANES * widest);
+    float *key_centres = take(memory, &used, pages * keys), *value_centres = take(memory, &used, pages * values);
+    Workspace *space = (Workspace *)memory;
+    for (int r = 0; r < job->block_rows; r++) {
+        Row row = {0};
+        row.query = take(memory, &used, keys), row.coded_query = take(memory, &used, keys);
+        row.output = take(memory, &used, values), row.coded_output = take(memory, &used, values);
+        row.weights = take(memory, &used, CHUNK);
+        if (space) space->rows[r] = row;
+    }
+    if (!space) return used;
+    space->panel = panel, space->float_tokens = tokens, space->chunk.has_dead = true;
+    space->chunk.sides[KEYS].centres = key_centres, space->chunk.sides[VALUES].centres = value_centres;
+    return used;
+}
+
+/* What turns a side's static scale into the one that the caller gave for this query head. */
+INLINE float rescaling(const float *given, const Head *head, int is_value, int64_t query_head) {
+    const Context *context = head->context;
+    return given ? given[query_head] / *constants_of(context, &context->layout.sides[is_value], head->head) : 1.0f;
+}
+
+static void open_row(Row *row, const Job *job, const Head *head, int64_t index) {
+    const Attention *attention = job->attention;
+    const Side *keys = &job->context->layout.sides[KEYS], *values = &job->context->layout.sides[VALUES];
+    const int64_t query_head = head->head * job->group + index % job->group, step = index / job->group;
+    load_padded_row(row->query, row_of(&attention->query, head->sequence, query_head, step), attention->query.element,
+                    keys);
+    rotate_query(row->query, job->context, head->head);
+    scale_row(row->query, attention->scale * LOG2_E * rescaling(attention->qk_scales, head, KEYS, query_head),
+              keys->padded_width);
+    round_query(row, job->kinds[KEYS], keys);
+    row->max = -INFINITY, row->sum = 0;
+    memset(row->output, 0, values->padded_width * sizeof(float));
+    memset(row->coded_output, 0, values->padded_width * sizeof(float));
+    row->mask = attention->mask.data ? row_of(&attention->mask, head->sequence, query_head, step) : NULL;
+    const int64_t stop = head->length + step + 1 - (attention->own[KEYS].data ? 0 : job->steps);
+    row->visible =
+        attention->causal_window ? (Range){stop - attention->causal_window, stop} : (Range){0, 2 * POSITION_LIMIT};
+}
+
+/* Finds the biases of a few rows. False if none of them sees any of the chunk. */
+static bool find_biases(const float **biases, Workspace *space, const Job *job, const Row *rows, int count) {
+    bool sees[MAX_ROWS], any_sees = false;
+    for (int r = 0; r < count; r++) {
+        if (r && rows[r].mask == rows[r - 1].mask && rows[r].visible.stop == rows[r - 1].visible.stop)
+            biases[r] = biases[r - 1], sees[r] = sees[r - 1];
+        else
+            biases[r] = bias_of(space->biases[r], &sees[r], &rows[r], &space->chunk, job->attention->mask.element,
+                                job->context->origin);
+        any_sees |= sees[r];
+    }
+    for (int r = 0; any_sees && r < count; r++) {
+        if (sees[r]) continue;
+        for (int i = 0; i < space->chunk.count; i += LANES) STORE(space->biases[r] + i, splat(-INFINITY));
+        biases[r] = space->biases[r];
+    }
+    return any_sees;
+}
+
+/* `next` is the chunk to prefetch meanwhile. */
+static void attend_chunk(Workspace *space, const Job *job, const Head *head, int row_count, const Tiles *next) {
+    const Layout *layout = &job->context->layout;
+    const Chunk *chunk = &space->chunk;
+    const bool is_coded = chunk->source == CODED_TOKENS;
+    const Products value_kind = is_coded ? job->kinds[VALUES] : FLOAT_PRODUCTS;
+    bool is_seen[BLOCK_ROWS / MAX_ROWS];
+    for (int is_value = 0; is_value < 2; is_value++) {
+        const Side *side = &layout->sides[is_value];
+        const float code_unit = is_coded && side->exponent_bits ? half_to_code_factor(side) : 1;
+        Product product = {.adds = is_value};
+        for (int first = 0; first < row_count; first += MAX_ROWS) {
+            Row *rows = space->rows + first;
+            const int count = (int)min64(row_count - first, MAX_ROWS);
+            const float *biases[MAX_ROWS];
+            if (!is_value) is_seen[first / MAX_ROWS] = find_biases(biases, space, job, rows, count);
+            if (!is_seen[first / MAX_ROWS]) continue;
+            if (!product.panel) {
+                fill_panel(&product, space->panel, chunk, head, side, space->float_tokens);
+                product.panel = space->panel, product.upcoming = list_upcoming(space->pieces, next, layout, side);
             }
+            for (int r = 0; r < count; r++) {
+                const Row *row = &rows[r];
+                product.weights[r] = is_value ? row->weights : is_coded ? row->coded_query : row->query;
+                product.units[r] = code_unit * (is_value ? row->weight_unit : is_coded ? row->query_unit : 1);
+                product.offsets[r] = is_value ? -row->zero_term : 0;
+                product.targets[r] = !is_value ? space->scores[r] : is_coded ? row->coded_output : row->output;
+            }
+            multiply(is_coded ? job->kinds[is_value] : FLOAT_PRODUCTS, count, &product);
+            if (!is_value)
+                weigh_rows(space->scores, rows, count, biases, chunk, layout, job->attention->softcap, value_kind);
         }
     }
 }
 
-static void merge_row(const Job *job, int64_t sequence_and_head, int64_t row) {
-    const Place *place = job->place;
-    const Array *output = &job->attention->output;
-    const int64_t first_task = sequence_and_head * job->splits;
-    const int64_t query_head = sequence_and_head % place->heads * job->group + row / job->steps;
-    const float sink = job->attention->sinks ? job->attention->sinks[query_head] * LOG2_E : -INFINITY;
-    float max = sink, merged[MAX_WIDTH] = {0};
-    for (int64_t s = 0; s < job->splits; s++) max = fmaxf(max, partial_of(job, first_task + s, row)->max);
-    if (max == -INFINITY) max = 0;
-    float sum = exp2f(sink - max);
-    for (int64_t s = 0; s < job->splits; s++) {
-        const Partial *partial = partial_of(job, first_task + s, row);
-        const float share = exp2f(partial->max - max);
-        sum += share * partial->sum;
-        for (int i = 0; i < place->values.padded_width; i++) merged[i] += share * partial->output[i];
+static void attend_split(Workspace *space, const Job *job, const Head *head, int row_count, int64_t split) {
+    const Context *context = job->context;
+    const Range visible = {space->rows[0].visible.start, space->rows[row_count - 1].visible.stop};
+    const Range stored = overlap(head->live, visible), coded = overlap(stored, (Range){0, head->recents.start});
+    const int64_t base = coded.start / TILE * TILE;
+    const int64_t chunks = size_of(coded) ? (coded.stop - base + CHUNK - 1) / CHUNK : 0;
+    const int64_t start = base + chunks * split / job->splits * CHUNK;
+    const int64_t stop = min64(base + chunks * (split + 1) / job->splits * CHUNK, coded.stop);
+    Tiles tiles, next;
+    find_tiles(&next, head, start, stop);
+    for (int64_t first = start; first < stop; first += CHUNK) {
+        tiles = next;
+        find_tiles(&next, head, first + CHUNK, stop);
+        open_coded_chunk(&space->chunk, head, &tiles, first, coded);
+        attend_chunk(space, job, head, row_count, &next);
     }
-    unrotate(merged, &place->values);
-    const float scale = rescaling(job->attention->v_scales, &place->values, query_head / job->group, query_head);
-    char *target = row_of(output, sequence_and_head / place->heads, row % job->steps, query_head);
-    for (int i = 0; i < place->values.width; i += LANES)
-        store_some(target + i * element_size(output->element), output->element,
-                   LOAD(Floats, merged + i) / (sum == 0 ? 1 : sum) * scale, place->values.width - i);
+    next.count = 0;
+    if (context->marks && split == 0) {
+        open_exact_chunk(&space->chunk, head, stored);
+        attend_chunk(space, job, head, row_count, &next);
+    }
+    if (!job->attention->own[KEYS].data) return;
+    const Range columns = {context->origin, context->origin + context->columns};
+    const Range own = overlap(overlap((Range){head->length, head->length + job->steps}, columns), visible);
+    for (int64_t first = own.start + split * FLOAT_CHUNK; first < own.stop; first += job->splits * FLOAT_CHUNK) {
+        open_own_chunk(&space->chunk, job->attention->own, (Range){first, min64(first + FLOAT_CHUNK, own.stop)});
+        attend_chunk(space, job, head, row_count, &next);
+    }
 }
 
-static bool attend(const Place *place, const Attention *attention) {
+static void add_coded_output(float *restrict output, const float *restrict coded, const Side *values) {
+#define REORDER(BITS) \
+    if (values->bits == BITS) \
+        for (int at = 0; at < values->padded_width; at += LANES * fields_of(BITS)) \
+            UNROLL for (int i = 0; i < LANES; i++) \
+                UNROLL for (int field = 0; field < fields_of(BITS); field++) \
+                    output[at + i * fields_of(BITS) + field] += coded[at + field * LANES + i];
+    FOR_EACH_BIT_WIDTH(REORDER)
+#undef REORDER
+}
+
+static void store_output(const Job *job, const Head *head, int64_t index, float max, float sum, float *output) {
+    const Attention *attention = job->attention;
+    const Side *values = &job->context->layout.sides[VALUES];
+    const int64_t query_head = head->head * job->group + index % job->group;
+    if (attention->sinks && max != -INFINITY) sum += exp2f(attention->sinks[query_head] * LOG2_E - max);
+    scale_row(output, rescaling(attention->v_scales, head, VALUES, query_head) / (sum == 0 ? 1 : sum),
+              values->padded_width);
+    unrotate(output, job->context, values, head->head);
+    store_row(row_of(&attention->output, head->sequence, index / job->group, query_head), output,
+              attention->output.element, values->width);
+}
+
+INLINE float *partial_of(const Job *job, int64_t task, int64_t row) {
+    return job->partials + (task * job->block_rows + row) * (2 + job->context->layout.sides[VALUES].padded_width);
+}
+
+/* Some rows of one head. */
+typedef struct {
+    Head head;
+    int64_t first_row;
+    int row_count;
+} Block;
+
+/* Later rows come first: they see more, and the short tasks should be the last. */
+INLINE Block block_of(const Job *job, int64_t index) {
+    const int64_t heads = job->context->layout.heads, head = index / job->blocks;
+    const int64_t first = (job->blocks - 1 - index % job->blocks) * job->block_rows;
+    return (Block){head_of(job->context, head / heads, head % heads), first,
+                   (int)min64(job->rows - first, job->block_rows)};
+}
+
+static void run_task(Workspace *space, const Job *job, int64_t task) {
+    const Side *values = &job->context->layout.sides[VALUES];
+    const Block block = block_of(job, task / job->splits);
+    for (int r = 0; r < block.row_count; r++) open_row(&space->rows[r], job, &block.head, block.first_row + r);
+    attend_split(space, job, &block.head, block.row_count, task % job->splits);
+    for (int r = 0; r < block.row_count; r++) {
+        const Row *row = &space->rows[r];
+        add_coded_output(row->output, row->coded_output, values);
+        if (job->splits == 1) {
+            store_output(job, &block.head, block.first_row + r, row->max, row->sum, row->output);
+        } else {
+            float *partial = partial_of(job, task, r);
+            partial[0] = row->max, partial[1] = row->sum;
+            memcpy(partial + 2, row->output, values->padded_width * sizeof(float));
+        }
+    }
+}
+
+static void merge_splits(const Job *job, int64_t index) {
+    const int width = job->context->layout.sides[VALUES].padded_width;
+    const Block block = block_of(job, index);
+    const Range tasks = {index * job->splits, (index + 1) * job->splits};
+    for (int r = 0; r < block.row_count; r++) {
+        float max = -INFINITY, sum = 0, merged[MAX_WIDTH];
+        memset(merged, 0, width * sizeof(float));
+        for (int64_t task = tasks.start; task < tasks.stop; task++) max = fmaxf(max, *partial_of(job, task, r));
+        for (int64_t task = tasks.start; task < tasks.stop; task++) {
+            const float *partial = partial_of(job, task, r), share = max == -INFINITY ? 1 : exp2f(partial[0] - max);
+            sum += share * partial[1];
+            add_scaled(merged, partial + 2, share, width);
+        }
+        store_output(job, &block.head, block.first_row + r, max, sum, merged);
+    }
+}
+
+INLINE Products products_for(const Side *side) {
+    return side->exponent_bits == 4 ? E4M3_PRODUCTS : side->exponent_bits ? E5M2_PRODUCTS : SHORT_PRODUCTS;
+}
+
+static bool attend(const Context *context, const Attention *attention) {
+    const Layout *layout = &context->layout;
+    if (!attention->query.data) return true;
+    Job job = {context, attention, .group = attention->query.shape[1] / layout->heads, attention->query.shape[2]};
     int64_t longest = 0;
-    for (int64_t sequence = 0; sequence < place->batch; sequence++)
-        longest = max64(longest, live_range(place, sequence).stop - live_range(place, sequence).start);
-    Job job = {place, attention, .group = attention->query.shape[1] / place->heads, .steps = attention->query.shape[2]};
-    job.rows = job.group * job.steps;
+    for (int64_t sequence = 0; sequence < context->batch; sequence++)
+        longest = max64(longest, size_of(head_of(context, sequence, 0).live));
+    for (int is_value = 0; is_value < 2; is_value++) job.kinds[is_value] = products_for(&layout->sides[is_value]);
+    job.rows = job.group * job.steps, job.blocks = (job.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    job.block_rows = min64(round_up((job.rows + job.blocks - 1) / job.blocks, MAX_ROWS), job.rows);
+    const int64_t heads = context->batch * layout->heads, blocks = heads * job.blocks;
+    int threads = (double)heads * job.rows * (longest + job.steps) > PARALLEL_SCORES ? context->threads : 1;
     /* Enough splits to keep the threads even, and no more: nothing has prefetched a split's first chunk. */
-    const int64_t heads = place->batch * place->heads;
-    job.splits =
-        min64(longest / (MIN_SPLIT_CHUNKS * CHUNK), (TASKS_PER_THREAD * place->threads - 1) / max64(heads, 1)) + 1;
-    job.partial_size = sizeof(Partial) + place->values.padded_width * sizeof(float);
-    const int64_t tasks = heads * job.splits;
-    if (tasks == 0 || job.rows == 0) return true;
-    job.partials = malloc(tasks * job.rows * job.partial_size);
-    bool failed = job.partials == NULL;
-    if (failed) return false;
+    const int64_t wanted_splits = threads == 1 ? 1 : (TASKS_PER_THREAD * threads + blocks - 1) / blocks;
+    job.splits = max64(min64(longest / (MIN_SPLIT_CHUNKS * CHUNK), wanted_splits), 1);
+    const int64_t tasks = blocks * job.splits;
+    threads = (int)min64(threads, tasks);
 
-#pragma omp parallel num_threads(place->threads) if (tasks > 1 && heads * job.rows * longest > 4096)
+    const size_t space_size = lay_out_workspace(NULL, &job);
+    const size_t floats = job.splits == 1 ? 0 : tasks * job.block_rows * (2 + layout->sides[VALUES].padded_width);
+    char *memory = aligned_alloc(CACHE_LINE, threads * space_size + round_up(floats * sizeof(float), CACHE_LINE));
+    if (!memory) return false;
+    job.partials = (float *)(memory + threads * space_size);
+#pragma omp parallel num_threads(threads) if (threads > 1)
     {
-        Queries *queries = aligned_alloc(CACHE_LINE, (job.rows + MAX_ROWS - 1) / MAX_ROWS * sizeof(Queries));
-#pragma omp for schedule(dynamic) reduction(|| : failed)
-        for (int64_t task = 0; task < tasks; task++) {
-            if (queries) attend_split(&job, task, queries);
-            else failed = true;
-        }
-#pragma omp for schedule(static) nowait
-        for (int64_t i = 0; i < heads * job.rows; i++)
-            if (!failed) merge_row(&job, i / job.rows, i % job.rows);
-        free(queries);
+        char *space = memory + omp_get_thread_num() * space_size;
+        lay_out_workspace(space, &job);
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t task = 0; task < tasks; task++) run_task((Workspace *)space, &job, task);
     }
-    free(job.partials);
-    return !failed;
+    for (int64_t index = 0; job.splits > 1 && index < blocks; index++) merge_splits(&job, index);
+    free(memory);
+    return true;
 }
 
 #endif

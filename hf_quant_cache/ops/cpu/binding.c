@@ -1,206 +1,211 @@
-/* The Python module. Tensors arrive as DLPack capsules, which need no link to libtorch and carry the true shapes,
- * strides and dtypes. All of those are checked here, before a kernel touches memory. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-
-#include <string.h>
-
-#include "kernels.h"
-
-/* The start of DLPack's `DLManagedTensor`. */
-typedef struct {
-    void *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t type_code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} Tensor;
-
-enum { DEVICE_CPU = 1, DEVICE_PINNED = 3 };
-enum { TYPE_INT = 0, TYPE_UINT = 1, TYPE_FLOAT = 2, TYPE_BFLOAT = 4, TYPE_BOOL = 6 };
-enum { ANY = -1 };
+/* The Python module. Every argument is checked here, before a kernel touches memory. */
+#include "tensors.h"
 
 static const Kernels *kernels = &portable_kernels;
+static const char *const SIDE_NAMES[] = {"keys", "values"};
 
-#define REQUIRE(condition, ...) \
-    do { \
-        if (!(condition)) { \
-            PyErr_Format(PyExc_ValueError, __VA_ARGS__); \
-            return 0; \
-        } \
-    } while (0)
+static bool lies_within(int64_t at, int64_t size, int64_t limit) { return at >= 0 && at + size <= limit; }
 
-static const Tensor *open_tensor(PyObject *capsule, const char *name) {
-    REQUIRE(PyCapsule_IsValid(capsule, "dltensor"), "%s must be a DLPack capsule", name);
-    const Tensor *tensor = PyCapsule_GetPointer(capsule, "dltensor");
-    REQUIRE(tensor->device_type == DEVICE_CPU || tensor->device_type == DEVICE_PINNED, "%s must be on the CPU", name);
-    REQUIRE(tensor->lanes == 1 && (tensor->strides || tensor->ndim == 0), "%s has an unknown layout", name);
+static bool check_side(const Layout *layout, const Side *side) {
+    const int bits = side->bits, width = side->padded_width;
+    const bool is_fp8 = bits == 8 && (side->exponent_bits == 4 || side->exponent_bits == 5);
+    REQUIRE(side->exponent_bits ? is_fp8 && side->exponent_bias > 0 && side->exponent_bias < 16
+                                : bits == 8 || (bits >= 2 && bits <= 5),
+            "there is no kernel for codes of %d bits with %d in the exponent", bits, side->exponent_bits);
+    REQUIRE(side->width > 0 && side->width <= width && width <= MAX_WIDTH && width % (bits == 8 ? 16 : 32) == 0,
+            "a head must be 1 to %d wide, and padded", MAX_WIDTH);
+    REQUIRE(side->rotation > 0 && MAX_ROTATION % side->rotation == 0 && side->width % side->rotation == 0,
+            "a rotation must divide both %d and the width", MAX_ROTATION);
+    const int64_t tokens = layout->page_tokens, bytes = layout->page_bytes;
+    /* Narrow keys are loaded 16 bytes at a time, which can reach into the values that follow them. */
+    bool fits = lies_within(side->codes_at, tokens * width * bits / 8 + (side->is_value ? 0 : 16), bytes);
+    if (side->is_dynamic) fits &= lies_within(side->words_at, 4 * tokens, bytes);
+    if (layout->centre_size)
+        fits &= side->is_dynamic && lies_within(side->centre_at, width * layout->centre_size, bytes) &&
+                lies_within(side->centre_scale_at, 4, bytes) &&
+                lies_within(side->exact_at, width, layout->exact_width) &&
+                lies_within(side->exact_scale_at, 2, layout->exact_width);
+    REQUIRE(fits && side->constants_at >= 0, "the %s do not fit their page", SIDE_NAMES[side->is_value]);
+    return true;
+}
+
+static void free_layout(PyObject *capsule) { PyMem_Free(PyCapsule_GetPointer(capsule, "layout")); }
+
+static PyObject *make_layout(PyObject *module, PyObject *arguments) {
+    Layout layout;
+    PyObject *sides[2];
+    if (!PyArg_ParseTuple(arguments, "O!O!iiiii", &PyTuple_Type, &sides[KEYS], &PyTuple_Type, &sides[VALUES],
+                          &layout.heads, &layout.page_tokens, &layout.page_bytes, &layout.exact_width,
+                          &layout.centre_size))
+        return NULL;
+    REQUIRE(layout.heads > 0 && layout.page_tokens > 0 && layout.page_tokens % TILE == 0,
+            "a page must have at least one head, and whole tiles");
+    REQUIRE(layout.centre_size >= 0 && layout.centre_size <= 2 &&
+                (!layout.centre_size || layout.page_tokens <= MAX_CENTRED_PAGE),
+            "a centre has 8 or 16 bits, and at most %d tokens", MAX_CENTRED_PAGE);
+    for (int is_value = 0; is_value < 2; is_value++) {
+        Side *side = &layout.sides[is_value];
+        side->is_value = is_value;
+        if (!PyArg_ParseTuple(sides[is_value], "(iiifff)(iiipp)(iiiiiii)", &side->bits, &side->exponent_bits,
+                              &side->exponent_bias, &side->lowest, &side->highest, &side->span, &side->width,
+                              &side->padded_width, &side->rotation, &side->is_dynamic, &side->is_balanced,
+                              &side->codes_at, &side->words_at, &side->centre_at, &side->centre_scale_at,
+                              &side->exact_at, &side->exact_scale_at, &side->constants_at) ||
+            !check_side(&layout, side))
+            return NULL;
+    }
+    Layout *kept = PyMem_Malloc(sizeof layout);
+    if (!kept) return PyErr_NoMemory();
+    *kept = layout;
+    return PyCapsule_New(kept, "layout", free_layout);
+}
+
+static bool open_store(Context *context, PyObject *layout_capsule, PyObject *pages_capsule, PyObject *constants) {
+    const Layout *layout = PyCapsule_GetPointer(layout_capsule, "layout");
+    if (!layout) return false;
+    *context = (Context){*layout};
+    const Tensor *pages =
+        open_dense(pages_capsule, "pages", TYPE_UINT, 8, 3, (int64_t[]){ANY, layout->heads, layout->page_bytes}, 1);
+    if (!pages) return false;
+    context->pages = data_of(pages), context->page_count = pages->shape[0], context->page_stride = pages->strides[0];
+    int64_t needed = 0;
+    for (const Side *side = layout->sides; side < layout->sides + 2; side++) {
+        const int64_t count = side->is_balanced ? side->width : side->is_dynamic ? 0 : 2;
+        if (count && side->constants_at + count > needed) needed = side->constants_at + count;
+    }
+    if (!needed) return true;
+    const Tensor *tensor = open_dense(constants, "constants", TYPE_FLOAT, 32, 2, (int64_t[]){layout->heads, needed}, 0);
+    if (tensor) context->constants = data_of(tensor), context->constants_stride = needed;
     return tensor;
 }
 
-static bool has_type(const Tensor *tensor, int code, int bits) {
-    return tensor->type_code == code && tensor->bits == bits;
-}
-static void *data_of(const Tensor *tensor) { return tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL; }
-
-static bool check_shape(const Tensor *tensor, const char *name, int ndim, const int64_t *shape) {
-    REQUIRE(tensor->ndim == ndim, "%s must have %d axes, got %d", name, ndim, tensor->ndim);
-    for (int axis = 0; axis < ndim; axis++)
-        REQUIRE(shape[axis] == ANY || tensor->shape[axis] == shape[axis], "axis %d of %s must be %lld long, got %lld",
-                axis, name, (long long)shape[axis], (long long)tensor->shape[axis]);
+static bool open_exact_rows(Array *rows, PyObject *capsule, const char *name, const Context *context, int count) {
+    const int64_t shape[] = {ANY, context->layout.heads, count, context->layout.exact_width};
+    const Tensor *tensor = open_dense(capsule, name, TYPE_INT, 16, 4, shape, 1);
+    if (!tensor || !describe(rows, tensor, name)) return false;
+    REQUIRE(rows->data || !context->batch, "%s must not be empty", name);
     return true;
 }
 
-static bool check_contiguous(const Tensor *tensor, const char *name, int code, int bits, int ndim,
-                             const int64_t *shape) {
-    REQUIRE(has_type(tensor, code, bits), "%s has the wrong dtype", name);
-    if (!check_shape(tensor, name, ndim, shape)) return false;
-    int64_t stride = 1;
-    bool contiguous = true;
-    for (int axis = ndim - 1; axis >= 0; stride *= tensor->shape[axis--])
-        contiguous &= tensor->shape[axis] == 1 || tensor->strides[axis] == stride;
-    REQUIRE(stride == 0 || (contiguous && tensor->data), "%s must be contiguous", name);
-    return true;
-}
-
-static bool open_array(Array *array, PyObject *capsule, const char *name, const int64_t shape[4], bool may_be_bool) {
-    const Tensor *tensor = open_tensor(capsule, name);
-    if (!tensor || !check_shape(tensor, name, 4, shape)) return false;
-    if (has_type(tensor, TYPE_FLOAT, 32)) array->element = ELEMENT_F32;
-    else if (has_type(tensor, TYPE_FLOAT, 16)) array->element = ELEMENT_F16;
-    else if (has_type(tensor, TYPE_BFLOAT, 16)) array->element = ELEMENT_BF16;
-    else if (has_type(tensor, TYPE_BOOL, 8) && may_be_bool) array->element = ELEMENT_BOOL;
-    else REQUIRE(false, "%s has the wrong dtype: it must be float32, bfloat16 or float16", name);
-    memcpy(array->shape, tensor->shape, sizeof array->shape);
-    const bool is_empty = !array->shape[0] || !array->shape[1] || !array->shape[2] || !array->shape[3];
-    REQUIRE(is_empty || (tensor->data && (array->shape[3] == 1 || tensor->strides[3] == 1)),
-            "the last axis of %s must be contiguous", name);
-    array->data = is_empty ? NULL : data_of(tensor);
-    for (int axis = 0; axis < 3; axis++)
-        array->byte_stride[axis] = array->shape[axis] == 1 ? 0 : tensor->strides[axis] * (tensor->bits / 8);
-    return true;
-}
-
-/* The first plane settles the place's pages, heads and tiles, and the second must agree. */
-static bool open_plane(Place *place, Plane *plane, PyObject *arguments) {
-    PyObject *codes_capsule, *scales_capsule;
-    int type;
-    if (!PyArg_ParseTuple(arguments, "OOiii", &codes_capsule, &scales_capsule, &type, &plane->width, &plane->rotation))
+static bool open_exact(Context *context, PyObject *exact) {
+    REQUIRE(context->layout.centre_size ? PyTuple_Check(exact) : exact == Py_None,
+            "pages with centres need exact tokens, and other pages take none");
+    if (exact == Py_None) return true;
+    PyObject *firsts, *recents, *marks;
+    if (!PyArg_ParseTuple(exact, "OOO", &firsts, &recents, &marks) ||
+        !open_exact_rows(&context->firsts, firsts, "firsts", context, FIRST_TOKENS) ||
+        !open_exact_rows(&context->recents, recents, "recents", context, RECENT_TOKENS))
         return false;
-    REQUIRE(type >= CODE_INT8 && type <= CODE_INT4, "unknown code type %d", type);
-    REQUIRE(plane->width > 0 && plane->width <= MAX_WIDTH, "a head must be 1 to %d wide", MAX_WIDTH);
-    plane->type = (CodeType)type;
-    const int per_byte = type == CODE_INT4 ? 2 : 1, rotation = plane->rotation;
-    plane->row_bytes = (plane->width + TILE * per_byte - 1) / (TILE * per_byte) * TILE;
-    plane->padded_width = plane->row_bytes * per_byte;
-    REQUIRE(rotation > 0 && MAX_ROTATION % rotation == 0 && plane->width % rotation == 0,
-            "a rotation must divide both %d and the width", MAX_ROTATION);
+    const Tensor *tensor = open_dense(marks, "marks", TYPE_INT, 32, 2, (int64_t[]){context->batch, 4}, 0);
+    if (tensor) context->marks = data_of(tensor);
+    return tensor;
+}
 
-    const Tensor *codes = open_tensor(codes_capsule, "codes");
-    const int64_t shape[] = {place->pages, place->heads, place->tiles_per_page, TILE * plane->row_bytes};
-    if (!codes || !check_contiguous(codes, "codes", TYPE_UINT, 8, 4, shape)) return false;
-    place->pages = codes->shape[0], place->heads = codes->shape[1], place->tiles_per_page = codes->shape[2];
-    REQUIRE(place->heads > 0 && place->tiles_per_page > 0, "codes must have at least one head and one tile");
-    plane->codes = data_of(codes);
-
-    const Tensor *scales = open_tensor(scales_capsule, "scales");
-    if (!scales) return false;
-    if (scales->type_code == TYPE_FLOAT) {
-        plane->head_scales = data_of(scales);
-        return check_contiguous(scales, "scales", TYPE_FLOAT, 32, 2, (int64_t[]){place->heads, 2});
+static bool open_length(Context *context, PyObject *length, PyObject *counter) {
+    if (!PyLong_Check(length)) {
+        const Tensor *tensor = open_tensor(length, "length");
+        if (!tensor || !open_dense(length, "length", TYPE_INT, 64, tensor->ndim > 0, &context->batch, 0)) return false;
+        context->lengths = data_of(tensor), context->lengths_step = tensor->ndim;
+        return true;
     }
-    plane->token_scales = data_of(scales);
-    const int64_t scales_shape[] = {place->pages, place->heads, place->tiles_per_page, TILE};
-    return check_contiguous(scales, "scales", TYPE_INT, 32, 4, scales_shape);
+    context->length = PyLong_AsLongLong(length);
+    if (PyErr_Occurred()) return false;
+    if (counter == Py_None) return true;
+    const Tensor *tensor = open_dense(counter, "counter", TYPE_INT, 64, 0, NULL, 0);
+    if (tensor) context->counter = data_of(tensor);
+    return tensor;
 }
 
-static bool open_overlay(Place *place, PyObject *arguments) {
-    PyObject *rows_capsule, *marks_capsule;
-    REQUIRE(PyTuple_Check(arguments), "the overlay must be a tuple");
-    if (!PyArg_ParseTuple(arguments, "OO", &rows_capsule, &marks_capsule)) return false;
-    REQUIRE(!place->table && place->keys.token_scales && place->values.token_scales,
-            "an overlay needs dynamic scales and no table");
-    const int64_t shape[] = {place->pages, place->heads, CENTRE_ROW + 1,
-                             place->keys.padded_width + place->values.padded_width};
-    const Tensor *rows = open_tensor(rows_capsule, "overlay");
-    if (!rows || !check_contiguous(rows, "overlay", TYPE_FLOAT, 16, 4, shape)) return false;
-    const Tensor *marks = open_tensor(marks_capsule, "marks");
-    if (!marks || !check_contiguous(marks, "marks", TYPE_INT, 32, 3, (int64_t[]){place->pages, place->heads, 2}))
-        return false;
-    place->marks = data_of(marks), place->keys.overlay = data_of(rows);
-    place->values.overlay = place->keys.overlay + place->keys.padded_width;
-    return true;
-}
-
-static int open_place(PyObject *arguments, void *target) {
-    Place *place = target;
-    PyObject *keys, *values, *end, *table, *overlay;
-    long long reach, origin, columns;
-    *place = (Place){.pages = ANY, .heads = ANY, .tiles_per_page = ANY};
-    REQUIRE(PyTuple_Check(arguments), "the place must be a tuple");
-    if (!PyArg_ParseTuple(arguments, "O!O!OLLLOiO", &PyTuple_Type, &keys, &PyTuple_Type, &values, &end, &reach, &origin,
-                          &columns, &table, &place->threads, &overlay))
+static int open_context(PyObject *arguments, void *target) {
+    Context *context = target;
+    PyObject *layout, *pages, *constants, *table_capsule, *length, *exact, *counter;
+    long long window, origin, columns;
+    int threads;
+    REQUIRE(PyTuple_Check(arguments), "the context must be a tuple");
+    if (!PyArg_ParseTuple(arguments, "OOOiOOLLLOO", &layout, &pages, &constants, &threads, &table_capsule, &length,
+                          &window, &origin, &columns, &exact, &counter) ||
+        !open_store(context, layout, pages, constants))
         return 0;
-    if (!open_plane(place, &place->keys, keys) || !open_plane(place, &place->values, values)) return 0;
-    REQUIRE((reach | origin | columns) >> 40 == 0, "a span's reach, origin and columns must be 0 to 2**40");
-    REQUIRE(place->threads > 0, "there must be at least one thread");
-    place->reach = reach, place->origin = origin, place->columns = columns, place->batch = place->pages;
-
-    if (table != Py_None) {
-        const Tensor *tensor = open_tensor(table, "table");
-        if (!tensor || !check_contiguous(tensor, "table", TYPE_INT, 32, 2, (int64_t[]){ANY, ANY})) return 0;
-        REQUIRE(tensor->shape[1] > 0, "table must have at least one column");
-        place->table = data_of(tensor), place->batch = tensor->shape[0], place->table_width = tensor->shape[1];
-    }
-    if (overlay != Py_None && place->pages > 0 && !open_overlay(place, overlay)) return 0;
-    if (PyLong_Check(end)) {
-        place->end = PyLong_AsLongLong(end);
-        return !PyErr_Occurred();
-    }
-    const Tensor *tensor = open_tensor(end, "end");
-    if (!tensor || !check_contiguous(tensor, "end", TYPE_INT, 64, tensor->ndim > 0, &place->batch)) return 0;
-    place->ends = data_of(tensor), place->ends_step = tensor->ndim;
-    return 1;
+    REQUIRE((window | origin | columns) >> 40 == 0, "a window, an origin and columns must be 0 to 2**40");
+    REQUIRE(threads > 0, "there must be at least one thread");
+    context->window = window, context->origin = origin, context->columns = columns, context->threads = threads;
+    const Tensor *table = open_dense(table_capsule, "table", TYPE_INT, 32, 2, (int64_t[]){ANY, ANY}, 0);
+    if (!table) return 0;
+    REQUIRE(table->shape[1] > 0, "table must have at least one entry");
+    context->table = data_of(table), context->batch = table->shape[0], context->entries = table->shape[1];
+    return open_exact(context, exact) && open_length(context, length, counter);
 }
 
-/* `capsules` are two Nones, or keys and values [batch, heads, tokens, width]. */
-static bool open_pair(Array pair[2], PyObject *capsules[2], const Place *place, int64_t tokens) {
-    if (capsules[0] == Py_None && capsules[1] == Py_None) return true;
-    return open_array(&pair[0], capsules[0], "keys", (int64_t[]){place->batch, place->heads, tokens, place->keys.width},
-                      false) &&
-           open_array(&pair[1], capsules[1], "values",
-                      (int64_t[]){place->batch, place->heads, pair[0].shape[2], place->values.width}, false);
+static bool open_states(Array pair[2], int is_value, PyObject *capsule, const Context *context, int64_t tokens) {
+    const int64_t shape[] = {context->batch, context->layout.heads, tokens, context->layout.sides[is_value].width};
+    return open_array(&pair[is_value], capsule, SIDE_NAMES[is_value], shape, false);
 }
 
-static PyObject *transfer(PyObject *module, PyObject *arguments) {
-    Place place;
-    PyObject *new_capsules[2], *history_capsules[2];
-    Array new_states[2] = {{0}}, history[2] = {{0}};
-    if (!PyArg_ParseTuple(arguments, "O&OOOO", open_place, &place, &new_capsules[0], &new_capsules[1],
-                          &history_capsules[0], &history_capsules[1]) ||
-        !open_pair(new_states, new_capsules, &place, ANY) ||
-        !open_pair(history, history_capsules, &place, place.columns))
+/* `capsules` is None, or keys and values [batch, heads, tokens, width]. */
+static bool open_pair(Array pair[2], PyObject *capsules, const Context *context, int64_t tokens) {
+    if (capsules == Py_None) return true;
+    PyObject *keys, *values;
+    REQUIRE(PyTuple_Check(capsules), "keys and values must be a tuple");
+    return PyArg_ParseTuple(capsules, "OO", &keys, &values) && open_states(pair, KEYS, keys, context, tokens) &&
+           open_states(pair, VALUES, values, context, pair[KEYS].shape[2]);
+}
+
+static bool write_and_count(const Context *context, const Array states[2]) {
+    if (states[KEYS].data && !kernels->write(context, states)) return false;
+    if (context->counter) *context->counter = context->length;
+    return true;
+}
+
+static PyObject *write_states(PyObject *module, PyObject *arguments) {
+    Context context;
+    PyObject *capsules;
+    Array states[2] = {{0}};
+    if (!PyArg_ParseTuple(arguments, "O&O", open_context, &context, &capsules) ||
+        !open_pair(states, capsules, &context, ANY))
         return NULL;
+    bool succeeded;
     Py_BEGIN_ALLOW_THREADS
-    kernels->transfer(&place, new_states, history);
+    succeeded = write_and_count(&context, states);
+    Py_END_ALLOW_THREADS
+    if (!succeeded) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyObject *read_states(PyObject *module, PyObject *arguments) {
+    Context context;
+    PyObject *capsules[2];
+    Array states[2] = {{0}};
+    if (!PyArg_ParseTuple(arguments, "O&OO", open_context, &context, &capsules[KEYS], &capsules[VALUES])) return NULL;
+    for (int is_value = 0; is_value < 2; is_value++)
+        if (capsules[is_value] != Py_None &&
+            !open_states(states, is_value, capsules[is_value], &context, context.columns))
+            return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    kernels->read(&context, states);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
 
-static PyObject *scatter(PyObject *module, PyObject *arguments) {
-    Place place;
-    PyObject *slots_capsule, *keys, *values;
+static PyObject *scatter_states(PyObject *module, PyObject *arguments) {
+    Context context;
+    PyObject *layout, *pages, *constants, *slots_capsule, *capsules[2];
     Array states[2];
-    if (!PyArg_ParseTuple(arguments, "O&OOO", open_place, &place, &slots_capsule, &keys, &values)) return NULL;
-    const Tensor *slots = open_tensor(slots_capsule, "slots");
-    if (!slots || !check_contiguous(slots, "slots", TYPE_INT, 64, 1, (int64_t[]){ANY}) ||
-        !open_array(&states[0], keys, "keys", (int64_t[]){1, slots->shape[0], place.heads, place.keys.width}, false) ||
-        !open_array(&states[1], values, "values", (int64_t[]){1, slots->shape[0], place.heads, place.values.width},
-                    false))
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "(OOOi)OOO", &layout, &pages, &constants, &threads, &slots_capsule,
+                          &capsules[KEYS], &capsules[VALUES]) ||
+        !open_store(&context, layout, pages, constants))
         return NULL;
+    REQUIRE(threads > 0, "there must be at least one thread");
+    REQUIRE(!context.layout.centre_size, "pages with centres are written through a block table");
+    context.threads = threads;
+    const Tensor *slots = open_dense(slots_capsule, "slots", TYPE_INT, 64, 1, (int64_t[]){ANY}, 0);
+    if (!slots) return NULL;
+    for (int is_value = 0; is_value < 2; is_value++) {
+        const int64_t shape[] = {1, slots->shape[0], context.layout.heads, context.layout.sides[is_value].width};
+        if (!open_array(&states[is_value], capsules[is_value], SIDE_NAMES[is_value], shape, false)) return NULL;
+    }
     Py_BEGIN_ALLOW_THREADS
-    kernels->scatter(&place, data_of(slots), states);
+    kernels->scatter(&context, data_of(slots), states);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -208,40 +213,46 @@ static PyObject *scatter(PyObject *module, PyObject *arguments) {
 /* `capsule` is None, or float32 [heads]. */
 static bool open_per_head(const float **numbers, PyObject *capsule, const char *name, int64_t heads) {
     if (capsule == Py_None) return true;
-    const Tensor *tensor = open_tensor(capsule, name);
-    if (!tensor || !check_contiguous(tensor, name, TYPE_FLOAT, 32, 1, &heads)) return false;
-    *numbers = data_of(tensor);
-    return true;
+    const Tensor *tensor = open_dense(capsule, name, TYPE_FLOAT, 32, 1, &heads, 0);
+    if (tensor) *numbers = data_of(tensor);
+    return tensor;
 }
 
 static PyObject *attend(PyObject *module, PyObject *arguments) {
-    Place place;
+    Context context;
     Attention attention = {0};
-    PyObject *query, *mask, *sinks, *qk_scale, *v_scale, *output;
-    if (!PyArg_ParseTuple(arguments, "O&OOffOOOO", open_place, &place, &query, &mask, &attention.scale,
-                          &attention.softcap, &sinks, &qk_scale, &v_scale, &output) ||
-        !open_array(&attention.query, query, "query", (int64_t[]){place.batch, ANY, ANY, place.keys.width}, false))
+    Array new_states[2] = {{0}};
+    const Side *keys = &context.layout.sides[KEYS], *values = &context.layout.sides[VALUES];
+    PyObject *query, *output, *sinks, *mask, *qk_scale, *v_scale, *new_capsules, *own;
+    long long causal_window;
+    if (!PyArg_ParseTuple(arguments, "O&OOffOOLOOOO", open_context, &context, &query, &output, &attention.scale,
+                          &attention.softcap, &sinks, &mask, &causal_window, &qk_scale, &v_scale, &new_capsules,
+                          &own) ||
+        !open_array(&attention.query, query, "query", (int64_t[]){context.batch, ANY, ANY, keys->width}, false))
         return NULL;
-    int64_t heads = attention.query.shape[1], steps = attention.query.shape[2];
-    REQUIRE(heads % place.heads == 0, "the query's heads must be a multiple of the stored heads");
-    if (!open_array(&attention.output, output, "output", (int64_t[]){place.batch, steps, heads, place.values.width},
-                    false))
-        return NULL;
+    const int64_t heads = attention.query.shape[1], steps = attention.query.shape[2];
+    REQUIRE(heads % context.layout.heads == 0, "the query's heads must be a multiple of the stored heads");
+    REQUIRE(causal_window >> 40 == 0, "a causal window must be 0 to 2**40");
+    attention.causal_window = causal_window;
     if (mask != Py_None) {
-        if (!open_array(&attention.mask, mask, "mask", (int64_t[]){ANY, ANY, ANY, place.columns}, true)) return NULL;
+        if (!open_array(&attention.mask, mask, "mask", (int64_t[]){ANY, ANY, ANY, context.columns}, true)) return NULL;
         for (int axis = 0; axis < 3; axis++)
             REQUIRE(attention.mask.shape[axis] == 1 || attention.mask.shape[axis] == attention.query.shape[axis],
                     "axis %d of mask must be 1 or match the query", axis);
     }
-    if (!open_per_head(&attention.sinks, sinks, "sinks", heads) ||
+    if (!open_array(&attention.output, output, "output", (int64_t[]){context.batch, steps, heads, values->width},
+                    false) ||
+        !open_per_head(&attention.sinks, sinks, "sinks", heads) ||
         !open_per_head(&attention.qk_scales, qk_scale, "qk_scale", heads) ||
-        !open_per_head(&attention.v_scales, v_scale, "v_scale", heads))
+        !open_per_head(&attention.v_scales, v_scale, "v_scale", heads) ||
+        !open_pair(new_states, new_capsules, &context, ANY) || !open_pair(attention.own, own, &context, steps))
         return NULL;
-    REQUIRE((!attention.qk_scales || place.keys.head_scales) && (!attention.v_scales || place.values.head_scales),
+    REQUIRE(!(attention.qk_scales && keys->is_dynamic) && !(attention.v_scales && values->is_dynamic),
             "qk_scale and v_scale need static scales");
     bool succeeded;
     Py_BEGIN_ALLOW_THREADS
-    succeeded = kernels->attend(&place, &attention);
+    succeeded =
+        (new_capsules == Py_None || write_and_count(&context, new_states)) && kernels->attend(&context, &attention);
     Py_END_ALLOW_THREADS
     if (!succeeded) return PyErr_NoMemory();
     Py_RETURN_NONE;
@@ -271,9 +282,11 @@ static PyObject *use_build(PyObject *module, PyObject *arguments) {
 static PyObject *build_name(PyObject *module, PyObject *unused) { return PyUnicode_FromString(kernels->name); }
 
 static PyMethodDef methods[] = {
-    {"transfer", transfer, METH_VARARGS, "transfer(place, new_keys, new_values, history_keys, history_values)"},
-    {"scatter", scatter, METH_VARARGS, "scatter(place, slots, keys, values)"},
-    {"attend", attend, METH_VARARGS, "attend(place, query, mask, scale, softcap, sinks, qk_scale, v_scale, output)"},
+    {"layout", make_layout, METH_VARARGS, "Check a layout, and keep it in a capsule."},
+    {"write", write_states, METH_VARARGS, "write(context, (keys, values))"},
+    {"scatter", scatter_states, METH_VARARGS, "scatter(store, slots, keys, values)"},
+    {"read", read_states, METH_VARARGS, "read(context, keys, values)"},
+    {"attend", attend, METH_VARARGS, "attend(context, query, output, *scoring, new, own)"},
     {"use_build", use_build, METH_VARARGS, "Run the build of that name, or with None the fastest. For tests."},
     {"build_name", build_name, METH_NOARGS, "The instruction set in use."},
     {NULL},

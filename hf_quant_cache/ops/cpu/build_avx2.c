@@ -4,5 +4,5 @@
 #define HQC_TARGET "avx2,fma,f16c"
 #include "build_x86.h"
 
-const Kernels avx2_kernels = {"avx2", transfer, scatter, attend};
+const Kernels avx2_kernels = {"avx2", write_states, scatter_states, read_states, attend};
 #endif

@@ -6,5 +6,5 @@
 #define HQC_AVX512
 #include "build_x86.h"
 
-const Kernels avx512_kernels = {"avx512", transfer, scatter, attend};
+const Kernels avx512_kernels = {"avx512", write_states, scatter_states, read_states, attend};
 #endif

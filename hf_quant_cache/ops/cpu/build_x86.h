@@ -15,7 +15,8 @@ PRAGMA(GCC target(HQC_TARGET))
 
 #define HQC_AVX2
 #include "attend.h"
-#include "transfer.h"
+#include "read.h"
+#include "write.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop

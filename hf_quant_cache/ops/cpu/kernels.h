@@ -6,13 +6,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TILE = 16, MAX_WIDTH = 512, MAX_ROTATION = 64 };
-enum { FIRST_TOKENS = 4, RECENT_TOKENS = 20, CENTRE_ROW = FIRST_TOKENS + RECENT_TOKENS };
+enum { TILE = 16, MAX_WIDTH = 512, MAX_ROTATION = 64, MAX_CENTRED_PAGE = 64, FIRST_TOKENS = 4, RECENT_TOKENS = 20 };
+enum { KEYS, VALUES };
 
-typedef enum { CODE_INT8, CODE_E4M3, CODE_E5M2, CODE_E4M3_FNUZ, CODE_INT4 } CodeType;
 typedef enum { ELEMENT_F32, ELEMENT_BF16, ELEMENT_F16, ELEMENT_BOOL } Element;
 
-/* A 4-D tensor whose last axis is contiguous. `data` is NULL for an absent one. */
+/* A 4-D tensor whose last axis is contiguous. `data` is NULL for an absent or empty one. */
 typedef struct {
     char *data;
     Element element;
@@ -20,46 +19,58 @@ typedef struct {
     int64_t byte_stride[3]; /* 0 along an axis of size 1, so that it broadcasts. */
 } Array;
 
-/* See `store.py` for these two. */
+/* `Side` of `layout.py`, with the numbers of its `CodeType`. */
 typedef struct {
-    uint8_t *codes;
-    uint32_t *token_scales;   /* NULL with static scales. */
-    const float *head_scales; /* NULL with dynamic scales. */
-    CodeType type;
-    int width, padded_width, row_bytes, rotation;
-    uint16_t *overlay; /* This side's part of the overlay's first row, or NULL. */
-} Plane;
+    int bits, exponent_bits, exponent_bias;
+    float lowest, highest, span;
+    int width, padded_width, rotation, is_dynamic, is_balanced, is_value;
+    int codes_at, words_at, centre_at, centre_scale_at, exact_at, exact_scale_at, constants_at;
+} Side;
 
 typedef struct {
-    Plane keys, values;
-    int64_t pages, heads, tiles_per_page;
-    int64_t batch, reach, origin, columns;
-    int64_t end;         /* Used where `ends` is NULL. */
-    const int64_t *ends; /* [batch], or [1] with `ends_step` 0. */
-    int64_t ends_step;
-    const int32_t *table; /* [batch, table_width], or NULL. */
-    int64_t table_width;
+    Side sides[2];
+    int heads, page_tokens, page_bytes, exact_width;
+    int centre_size; /* Bytes for each channel of a centre; 0 without centres and exact tokens. */
+} Layout;
+
+/* `Store` and `Context` of `arguments.py`. */
+typedef struct {
+    Layout layout;
+    uint8_t *pages;
+    int64_t page_count, page_stride;
+    const float *constants;
+    int64_t constants_stride;
+
+    const int32_t *table; /* [batch, entries] */
+    int64_t batch, entries, window, origin, columns;
+    int64_t length;         /* Used where `lengths` is NULL. */
+    const int64_t *lengths; /* [batch], or [1] with `lengths_step` 0. */
+    int64_t lengths_step;
+    int64_t *counter;
+
+    Array firsts, recents; /* int16 */
+    const int32_t *marks;  /* [batch, 4], or NULL without exact tokens. */
     int threads;
-    int32_t *marks; /* The overlay's, or NULL. */
-} Place;
+} Context;
 
 typedef struct {
     Array query;                               /* [batch, heads, steps, key width] */
     Array mask;                                /* [batch | 1, heads | 1, steps | 1, columns] */
+    Array own[2];                              /* [batch, KV heads, steps, width] */
     Array output;                              /* [batch, steps, heads, value width] */
-    const float *sinks, *qk_scales, *v_scales; /* Each [heads], or NULL. The scales replace the planes' static ones. */
+    const float *sinks, *qk_scales, *v_scales; /* Each [heads], or NULL. */
     float scale, softcap;
+    int64_t causal_window;
 } Attention;
 
-/* One build of the kernels for one instruction set. */
+/* One build of the kernels for one instruction set. Those that return false are out of memory, and changed nothing. */
 typedef struct {
     const char *name;
-    /* Appends `new_states` and then writes `history`, each a key and a value array; either pair may be absent. */
-    void (*transfer)(const Place *place, const Array new_states[2], const Array history[2]);
+    bool (*write)(const Context *context, const Array states[2]);
     /* Stores token `t` of the keys and values [1, tokens, heads, width] in slot `slots[t]` of all the pages. */
-    void (*scatter)(const Place *place, const int64_t *slots, const Array states[2]);
-    /* False when out of memory. */
-    bool (*attend)(const Place *place, const Attention *attention);
+    void (*scatter)(const Context *context, const int64_t *slots, const Array states[2]);
+    void (*read)(const Context *context, const Array states[2]);
+    bool (*attend)(const Context *context, const Attention *attention);
 } Kernels;
 
 extern const Kernels portable_kernels;

@@ -1,139 +1,176 @@
-/* Attention's two matrix products, as one routine.
- *
- * Both multiply a few rows of weights with lines of codes that come in contiguous 16-byte pieces: queries with each
- * token's key, and probabilities with each channel of the values. A piece is converted once for all the rows.
- */
+/* Attention's two matrix products, as one routine: a few rows of weights times a panel. The weights are queries for a
+ * panel of keys, and probabilities for one of values. */
 #ifndef HQC_PRODUCTS_H
 #define HQC_PRODUCTS_H
 
-#include "elements.h"
+#include "panels.h"
 
-enum { MAX_ROWS = 4, LINES_AT_ONCE = 4, CACHE_LINE = 64 };
+enum { MAX_ROWS = 4, QUAD = 4 }; /* Steps come in quads. */
+
+typedef enum {
+    FLOAT_PRODUCTS, /* Float weights, and a panel of floats. */
+    E4M3_PRODUCTS,  /* Float weights, and fp8 codes. */
+    E5M2_PRODUCTS,
+    SHORT_PRODUCTS, /* Weights rounded to 16 bits, and integer codes: twice the work of floats in an instruction. */
+} Products;
+
+INLINE bool rounds_weights(Products kind) { return kind >= SHORT_PRODUCTS; }
+INLINE int step_bytes(Products kind) { return kind == FLOAT_PRODUCTS ? 4 : kind == SHORT_PRODUCTS ? 8 : 16; }
+
+/* What 1 stands for in weights up to `largest`. No sum overflows: 32767 * 128 * MAX_WIDTH < 2^31. */
+INLINE float weight_unit(Products kind, float largest) {
+    return rounds_weights(kind) ? (largest > 0x1p-110f ? largest : 0x1p-110f) * (1.0f / 32767) : 1;
+}
+
+#define EVEN_FIRST(i) ((i) / 4 * 4 + (i) % 2 * 2 + (i) % 4 / 2)
+
+/* Stores the two vectors of weights from `index` on, and leaves them as they were rounded. Of a word's four codes,
+ * the products take the even ones first. */
+INLINE void store_weights(const Products kind, void *weights, int index, Floats x[2]) {
+    Ints integers[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        if (rounds_weights(kind)) integers[i] = (Ints)nearest_integer(x[i]), x[i] = round_to_even(x[i]);
+        else STORE((float *)weights + index + i * LANES, kind == FLOAT_PRODUCTS ? x[i] : SHUFFLE(x[i], x[i], EVEN_FIRST));
+    }
+    if (kind == SHORT_PRODUCTS)
+        STORE((int16_t *)weights + index, pack_shorts(SHUFFLE(integers[0], integers[0], EVEN_FIRST),
+                                                      SHUFFLE(integers[1], integers[1], EVEN_FIRST)));
+}
 
 /* Into the second-level cache: the first has too few slots for misses, and would lose the lines in use. */
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
-/* For integer codes a row is rounded to int16, whose multiply-add does twice the work of float's. */
+/* Codes that will be needed next. One piece is fetched with each quad, so that memory works while the core does. */
 typedef struct {
-    union {
-        int16_t integers[MAX_WIDTH];
-        float floats[MAX_WIDTH];
-    };
-    float unit; /* What 1 in a product stands for. */
-} __attribute__((aligned(CACHE_LINE))) Weights;
+    const uint8_t *const *next, *const *end;
+    int lines; /* In a piece. */
+} Upcoming;
 
-/* Fills `weights` from `row`, and rounds `row` to match. `largest` is its greatest magnitude. */
-INLINE void set_weights(Weights *weights, float *row, int count, float largest, CodeType type) {
-    if (!is_integer(type)) {
-        memcpy(weights->floats, row, count * sizeof(float));
-        weights->unit = half_to_code_factor(type);
-        return;
-    }
-    /* No sum overflows: 32767 * 128 * MAX_WIDTH < 2^31. */
-    const float unit = (largest > 0x1p-110f ? largest : 0x1p-110f) * (1.0f / 32767), inverse = 1 / unit;
-    for (int i = 0; i < count; i += LANES) {
-        Floats shifted = multiply_add(LOAD(Floats, row + i), splat(inverse), splat(ROUNDER));
-        STORE(weights->integers + i, CONVERT((Words)shifted, EightHalves));
-        STORE(row + i, (shifted - ROUNDER) * unit);
-    }
-    weights->unit = unit;
+INLINE void fetch_piece(Upcoming *upcoming) {
+    if (upcoming->next == upcoming->end) return;
+    const uint8_t *piece = *upcoming->next++;
+    prefetch(piece);
+    if (upcoming->lines > 1) prefetch(piece + CACHE_LINE);
+    if (upcoming->lines > 2) prefetch(piece + 2 * CACHE_LINE), prefetch(piece + 3 * CACHE_LINE);
 }
 
-/* The order in which `multiply` meets an int4 key's channels: of each 32, the low nibbles and then the high ones. */
-INLINE void order_by_nibble(Weights *weights, int count) {
-    for (int16_t *group = weights->integers, old[2 * TILE]; group < weights->integers + count; group += 2 * TILE) {
-        memcpy(old, group, sizeof old);
-        for (int i = 0; i < TILE; i++) group[i] = old[2 * i], group[TILE + i] = old[2 * i + 1];
-    }
-}
-
-/* Piece `p` of line `n` is at `pieces[p] + n * line_stride`. The two nibbles of int4 bytes count as two pieces of a
- * key's line, and as two lines of the values. */
 typedef struct {
-    const uint8_t *const *pieces;
-    int piece_count, line_count, line_stride;
-    bool are_values;
-} Lines;
+    const uint32_t *panel;
+    int columns, steps;
+    const void *weights[MAX_ROWS];
+    /* Row `r` times column `n`, times `units[r]`, plus `offsets[r]`, goes to `targets[r][n]` or is added to it. */
+    float *targets[MAX_ROWS], units[MAX_ROWS], offsets[MAX_ROWS];
+    bool adds;
+    Upcoming upcoming;
+} Product;
 
-INLINE Shorts load_piece(const uint8_t *codes, CodeType type, int nibble) {
-    if (type == CODE_INT4) return nibble ? widen_signed(codes) >> 4 : widen_signed(codes) * 4096 >> 12;
-    return type == CODE_INT8 ? widen_signed(codes) : fp8_as_halves(codes, type);
+INLINE Words word_at(const void *weights, int index) {
+    return splat_word(LOAD(uint32_t, (const char *)weights + 4 * (ptrdiff_t)index));
 }
 
-INLINE void multiply_rows(const int rows, const CodeType type, const bool are_values, float *products,
-                          int product_stride, const Weights *weights, Lines lines, const uint8_t *const *upcoming) {
-    const int pieces_per_load = type == CODE_INT4 && !are_values ? 2 : 1;
-    const int lines_per_load = type == CODE_INT4 && are_values ? 2 : 1;
-    for (int line = 0; line < lines.line_count; line += LINES_AT_ONCE) {
-        Ints integer_sums[MAX_ROWS][LINES_AT_ONCE];
-        Floats float_sums[MAX_ROWS][LINES_AT_ONCE];
-        /* Sixteen registers do not hold the sums of four rows and four lines. */
-        const bool is_crowded = REGISTERS == 16 && (rows == MAX_ROWS || (rows == 3 && type != CODE_INT8));
-        const int lines_per_pass = is_crowded ? 2 : LINES_AT_ONCE, stored_line = line / lines_per_load;
-#pragma GCC unroll 2
-        for (int first = 0; first < LINES_AT_ONCE; first += lines_per_pass) {
-#pragma GCC unroll 4
-            for (int n = first; n < first + lines_per_pass; n++)
-#pragma GCC unroll 4
-                for (int r = 0; r < rows; r++) integer_sums[r][n] = (Ints){0}, float_sums[r][n] = (Floats){0};
-            for (int p = 0; p < lines.piece_count; p++) {
-                const uint8_t *piece = lines.pieces[p] + stored_line * lines.line_stride;
-                if (first == 0) prefetch(upcoming[p] + stored_line * TILE);
-#pragma GCC unroll 2
-                for (int part = 0; part < pieces_per_load; part++)
-#pragma GCC unroll 4
-                    for (int n = first; n < first + lines_per_pass; n++) {
-                        const int at = (p * pieces_per_load + part) * TILE, nibble = part + n % lines_per_load;
-                        const Shorts wide = load_piece(piece + n / lines_per_load * lines.line_stride, type, nibble);
-                        const Floats low = from_half(half_of(wide, 0)), high = from_half(half_of(wide, 1));
-#pragma GCC unroll 4
-                        for (int r = 0; r < rows; r++) {
-                            if (is_integer(type)) {
-                                const Shorts row = LOAD(Shorts, weights[r].integers + at);
-                                integer_sums[r][n] = multiply_add_pairs(wide, row, integer_sums[r][n]);
-                            } else {
-                                const float *row = weights[r].floats + at;
-                                float_sums[r][n] = multiply_add(low, LOAD(Floats, row), float_sums[r][n]);
-                                float_sums[r][n] = multiply_add(high, LOAD(Floats, row + LANES), float_sums[r][n]);
-                            }
-                        }
-                    }
+/* Keeps the compiler from reordering a long sum, which would need more registers than there are. */
+#if defined(__x86_64__)
+#define PIN(x) __asm__("" : "+v"(x))
+#elif defined(__aarch64__)
+#define PIN(x) __asm__("" : "+w"(x))
+#else
+#define PIN(x)
+#endif
+
+INLINE void multiply_floats(const int rows, Floats sums[][2], const uint32_t *strip, const Product *product) {
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+    for (int quad = 0; quad < product->steps; quad += QUAD)
+        UNROLL for (int step = quad; step < quad + QUAD; step++, strip += STRIP)
+            UNROLL for (int r = 0; r < rows; r++) {
+                const Floats weight = splat(((const float *)product->weights[r])[step]);
+                UNROLL for (int v = 0; v < 2; v++)
+                    sums[r][v] = multiply_add(LOAD(Floats, strip + v * LANES), weight, sums[r][v]);
             }
+}
+
+#define EVEN_LANES(i) (2 * (i))
+#define ODD_LANES(i) (2 * (i) + 1)
+typedef double Doubles __attribute__((vector_size(VECTOR)));
+
+/* Each column has two lanes until the end, since that is how float16 widens. */
+INLINE void multiply_fp8(const int rows, const int exponent_bits, Floats sums[][2], const uint32_t *strip,
+                         const Product *product, Upcoming *upcoming) {
+    UNROLL for (int v = 0; v < 2; v++) {
+        Floats pairs[MAX_ROWS][2] = {{{0}}};
+        for (int quad = 0; quad < product->steps; quad += QUAD) {
+            if (quad / QUAD % 2 == v || quad + QUAD == product->steps) fetch_piece(upcoming);
+            UNROLL for (int step = quad; step < quad + QUAD; step++)
+                UNROLL for (int odd = 0; odd < 2; odd++) {
+                    const UnsignedShorts codes = LOAD(UnsignedShorts, strip + step * STRIP + v * LANES);
+                    const Shorts halves = fp8_as_halves((Shorts)(odd ? codes : codes << 8), exponent_bits);
+                    const Floats x[] = {from_half(half_of(halves, 0)), from_half(half_of(halves, 1))};
+                    UNROLL for (int r = 0; r < rows; r++) {
+                        const double two = LOAD(double, (const float *)product->weights[r] + 4 * step + 2 * odd);
+                        const Floats weights = (Floats)(two - (Doubles){0});
+                        UNROLL for (int h = 0; h < 2; h++) pairs[r][h] = multiply_add(x[h], weights, pairs[r][h]);
+                    }
+                }
         }
-#pragma GCC unroll 4
-        for (int r = 0; r < rows; r++) {
-            float *target = products + r * product_stride + line;
-            const Ints *i = integer_sums[r];
-            const Floats *f = float_sums[r];
-            if (is_integer(type)) store_four_integer_sums(target, i[0], i[1], i[2], i[3]);
-            else store_four_sums(target, f[0], f[1], f[2], f[3]);
-        }
+        UNROLL for (int r = 0; r < rows; r++)
+            sums[r][v] = SHUFFLE(pairs[r][0], pairs[r][1], EVEN_LANES) + SHUFFLE(pairs[r][0], pairs[r][1], ODD_LANES);
     }
 }
 
-/* `products[r * product_stride + n]` becomes row `r` times line `n`, in that row's unit.
- *
- * For every piece `p` and every fourth line `n`, the cache line at `upcoming[p] + n * TILE` is prefetched: the
- * hardware neither follows the walk across value tiles nor runs far enough ahead.
- */
-static void multiply(int rows, CodeType type, float *products, int product_stride, const Weights *weights, Lines lines,
-                     const uint8_t *const *upcoming) {
-#define FOR_ROWS(ROWS, TYPE, VALUES) \
-    if (rows == ROWS) multiply_rows(ROWS, TYPE, VALUES, products, product_stride, weights, lines, upcoming);
-#define FOR_TYPE(TYPE, VALUES) \
-    if (type == TYPE && (TYPE != CODE_INT4 || lines.are_values == VALUES)) { \
-        FOR_ROWS(1, TYPE, VALUES) \
-        FOR_ROWS(2, TYPE, VALUES) \
-        FOR_ROWS(3, TYPE, VALUES) \
-        FOR_ROWS(4, TYPE, VALUES) \
+INLINE void multiply_shorts(const int rows, Floats sums[][2], const uint32_t *strip, const Product *product,
+                            Upcoming *upcoming) {
+    Ints totals[MAX_ROWS][2] = {{{0}}};
+    for (int quad = 0; quad < product->steps; quad += QUAD) {
+        fetch_piece(upcoming);
+        UNROLL for (int step = quad; step < quad + QUAD; step++, strip += STRIP)
+            UNROLL for (int odd = 0; odd < 2; odd++) {
+                Shorts codes[2];
+                UNROLL for (int v = 0; v < 2; v++) {
+                    const UnsignedShorts bytes = LOAD(UnsignedShorts, strip + v * LANES);
+                    codes[v] = (Shorts)(odd ? bytes : bytes << 8) >> 8;
+                }
+                UNROLL for (int r = 0; r < rows; r++) {
+                    const Shorts weights = (Shorts)word_at(product->weights[r], 2 * step + odd);
+                    UNROLL for (int v = 0; v < 2; v++) {
+                        totals[r][v] = add_short_products(totals[r][v], codes[v], weights);
+                        PIN(totals[r][v]);
+                    }
+                }
+            }
     }
-    FOR_TYPE(CODE_INT8, false)
-    FOR_TYPE(CODE_E4M3, false)
-    FOR_TYPE(CODE_E5M2, false)
-    FOR_TYPE(CODE_INT4, false)
-    FOR_TYPE(CODE_INT4, true)
-#undef FOR_TYPE
-#undef FOR_ROWS
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2; v++) sums[r][v] = CONVERT(totals[r][v], Floats);
+}
+
+INLINE void multiply_rows(const Products kind, const int rows, Product *restrict product) {
+    Upcoming upcoming = product->upcoming;
+    for (int column = 0; column < product->columns; column += STRIP) {
+        const uint32_t *strip = product->panel + column * product->steps;
+        Floats sums[MAX_ROWS][2];
+        if (kind == FLOAT_PRODUCTS) multiply_floats(rows, sums, strip, product);
+        else if (kind == SHORT_PRODUCTS) multiply_shorts(rows, sums, strip, product, &upcoming);
+        else multiply_fp8(rows, kind == E4M3_PRODUCTS ? 4 : 5, sums, strip, product, &upcoming);
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < 2; v++) {
+                float *target = product->targets[r] + column + v * LANES;
+                const Floats x = multiply_add(sums[r][v], splat(product->units[r]), splat(product->offsets[r]));
+                STORE(target, product->adds ? x + LOAD(Floats, target) : x);
+            }
+    }
+    product->upcoming = upcoming;
+}
+
+#define FOR_EACH_KIND(action) action(FLOAT_PRODUCTS) action(E4M3_PRODUCTS) action(E5M2_PRODUCTS) action(SHORT_PRODUCTS)
+
+static void multiply(Products kind, int rows, Product *product) {
+#define MULTIPLY(KIND) \
+    if (kind == KIND) { \
+        if (rows == 1) multiply_rows(KIND, 1, product); \
+        else if (rows == 2) multiply_rows(KIND, 2, product); \
+        else if (rows == 3) multiply_rows(KIND, 3, product); \
+        else multiply_rows(KIND, 4, product); \
+    }
+    FOR_EACH_KIND(MULTIPLY)
+#undef MULTIPLY
 }
 
 #endif

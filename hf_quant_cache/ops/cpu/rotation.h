@@ -1,80 +1,76 @@
-/* `rotate` and `unrotate` of `formats.py`, in the same order of additions, and the overlay of `store.py`. */
+/* The balance, and `rotate` and `unrotate` of `formats.py`, in the same order of operations. Rows are padded. */
 #ifndef HQC_ROTATION_H
 #define HQC_ROTATION_H
 
-#include "elements.h"
+#include "pages.h"
 
-INLINE void flip_signs(float *row, int count, float factor) {
-    for (int i = 0; i < count; i += LANES) {
-        const Words channels = (Words){0, 1, 2, 3, 4, 5, 6, 7} + i, pairs = channels & channels >> 1;
-        STORE(row + i, (Floats)((Words)(LOAD(Floats, row + i) * factor) ^ (pairs ^ pairs >> 2 ^ pairs >> 4) << 31));
-    }
-}
+#define FOUR_SIGNS(s) s, s, s, -(s)
+#define SIXTEEN_SIGNS(s) FOUR_SIGNS(s), FOUR_SIGNS(s), FOUR_SIGNS(s), FOUR_SIGNS(-(s))
+static const float SIGNS[MAX_ROTATION] = {SIXTEEN_SIGNS(1), SIXTEEN_SIGNS(1), SIXTEEN_SIGNS(1), SIXTEEN_SIGNS(-1)};
 
-INLINE void butterflies(float *row, int count, int size) {
-    for (int i = 0; i < count; i += LANES) {
-        Floats x = LOAD(Floats, row + i);
-#define STAGE(s) \
-    (Floats){x[0 ^ s], x[1 ^ s], x[2 ^ s], x[3 ^ s], x[4 ^ s], x[5 ^ s], x[6 ^ s], x[7 ^ s]} + \
-        (Floats)((Words)x ^ ((Words){0, 1, 2, 3, 4, 5, 6, 7} / s) << 31)
-        x = STAGE(1);
-        if (size > 2) x = STAGE(2);
-        if (size > 4) x = STAGE(4);
-#undef STAGE
-        STORE(row + i, x);
+/* The Hadamard transform of each `size` of `block` channels, in registers. */
+INLINE void butterflies(Floats *x, const int block, int size) {
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+        const Floats signs = (Floats)((Words)splat(1) | LANE_INDEX / distance << 31);
+        if (distance >= size) return;
+        UNROLL for (int i = 0; i < block / LANES; i++) x[i] = multiply_add(x[i], signs, across(x[i], distance));
     }
-    for (int stride = LANES; stride < size; stride *= 2)
-        for (int i = 0; i < count; i = (i + LANES + stride) & ~stride) {
-            const Floats low = LOAD(Floats, row + i), high = LOAD(Floats, row + i + stride);
-            STORE(row + i, low + high);
-            STORE(row + i + stride, low - high);
+    UNROLL for (int distance = 1; distance < block / LANES; distance *= 2) {
+        if (distance * LANES >= size) return;
+        UNROLL for (int i = 0; i < block / LANES; i++) {
+            if (i & distance) continue;
+            const Floats low = x[i], high = x[i + distance];
+            x[i] = low + high, x[i + distance] = low - high;
         }
+    }
 }
 
-/* `row` is padded. With `factor` 1 it becomes a query whose products with rotated keys are those with the plain ones.
- */
-static void rotate(float *row, const Plane *plane, float factor) {
-    if (plane->rotation == 1) return;
-    flip_signs(row, plane->padded_width, factor);
-    butterflies(row, plane->padded_width, plane->rotation);
+INLINE void turn_blocks(float *row, int width, const int block, int size, const bool is_forward, float factor) {
+    for (int at = 0; at < width; at += block) {
+        const float *signs = SIGNS + at % MAX_ROTATION;
+        Floats x[MAX_ROTATION / LANES];
+        UNROLL for (int i = 0; i < block; i += LANES) {
+            x[i / LANES] = LOAD(Floats, row + at + i);
+            if (is_forward) x[i / LANES] *= LOAD(Floats, signs + i) * factor;
+        }
+        butterflies(x, block, size);
+        UNROLL for (int i = 0; i < block; i += LANES)
+            STORE(row + at + i, is_forward ? x[i / LANES] : x[i / LANES] * LOAD(Floats, signs + i));
+    }
 }
 
-static void unrotate(float *row, const Plane *plane) {
-    if (plane->rotation == 1) return;
-    butterflies(row, plane->padded_width, plane->rotation);
-    flip_signs(row, plane->padded_width, 1);
+INLINE void turn(float *row, const Side *side, const bool is_forward, float factor) {
+    if (side->rotation == 64) turn_blocks(row, side->padded_width, 64, 64, is_forward, factor);
+    else if (side->rotation == 32) turn_blocks(row, side->padded_width, 32, 32, is_forward, factor);
+    else if (side->rotation > 1) turn_blocks(row, side->padded_width, 16, side->rotation, is_forward, factor);
 }
 
-/* The overlay of one head of one sequence. */
-typedef struct {
-    int64_t first, recent_from;
-    uint16_t *rows[2]; /* Of the keys and of the values; NULL without an overlay. */
-    int row_stride;
-} Overlay;
-
-INLINE Overlay overlay_of(const Place *place, int64_t sequence, int64_t head) {
-    if (!place->marks) return (Overlay){-FIRST_TOKENS, INT64_MAX};
-    const int64_t index = sequence * place->heads + head;
-    const int stride = place->keys.padded_width + place->values.padded_width;
-    const int64_t offset = index * (CENTRE_ROW + 1) * stride;
-    const int32_t *marks = place->marks + 2 * index;
-    return (Overlay){marks[0], marks[1], {place->keys.overlay + offset, place->values.overlay + offset}, stride};
+INLINE void unbalance(float *restrict row, const Context *context, const Side *side, int64_t head) {
+    if (!side->is_balanced) return;
+    const float *balance = constants_of(context, side, head);
+    for (int i = 0; i < side->width; i++) row[i] /= balance[i];
 }
 
-INLINE int first_row(const Overlay *overlay, int64_t position) {
-    return position >= overlay->first && position < overlay->first + FIRST_TOKENS ? (int)(position - overlay->first)
-                                                                                  : -1;
+/* Loads a key or a value as it is stored. */
+static void load_rotated(float *restrict row, const char *states, Element element, const Context *context,
+                         const Side *side, int64_t head) {
+    load_padded_row(row, states, element, side);
+    if (side->is_balanced) {
+        const float *balance = constants_of(context, side, head);
+        for (int i = 0; i < side->width; i++) row[i] *= balance[i];
+    }
+    turn(row, side, true, 1.0f / side->rotation);
 }
 
-INLINE int recent_row(int64_t position) { return FIRST_TOKENS + (int)(position % RECENT_TOKENS); }
-
-/* -1 for a position that has only its codes. */
-INLINE int exact_row(const Overlay *overlay, int64_t position) {
-    return position >= overlay->recent_from ? recent_row(position) : first_row(overlay, position);
+/* The query then has the same products with rotated keys as it had with plain ones. */
+static void rotate_query(float *row, const Context *context, int64_t head) {
+    unbalance(row, context, &context->layout.sides[KEYS], head);
+    turn(row, &context->layout.sides[KEYS], true, 1);
 }
 
-INLINE Floats load_overlay(const Overlay *overlay, bool is_value, int row, int channel) {
-    return from_half(LOAD(EightHalves, overlay->rows[is_value] + row * overlay->row_stride + channel));
+static void unrotate(float *row, const Context *context, const Side *side, int64_t head) {
+    turn(row, side, false, 1);
+    unbalance(row, context, side, head);
 }
 
 #endif

@@ -1,7 +1,5 @@
-"""The operations on Triton kernels."""
+"""The operations on Triton kernels. `operations.py` launches them, with tile sizes from `plans.py`."""
 
-from .attention_launch import attend
-from .scattering import scatter
-from .transfer import append, dequantize
+from .operations import attend, read, scatter, write
 
-__all__ = ["append", "attend", "dequantize", "scatter"]
+__all__ = ["attend", "read", "scatter", "write"]

@@ -1,4 +1,4 @@
-"""`rotate` and `unrotate` of `formats.py`, in the same order of additions, for float32 `[rows, span]`."""
+"""The balance and rotation of `formats.py`, in the same order of operations, for float32 `[rows, span]`."""
 
 import triton
 import triton.language as tl
@@ -30,15 +30,35 @@ def _butterflies(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rotate(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Without the division by SIZE, which keys and values need and a query does not."""
-    if SIZE > 1:
-        x = _butterflies(_flip_signs(x), SIZE)
+def _balance(constants: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    channels = tl.arange(0, S.span)[None, :]
+    return tl.load(constants + S.constants_at + channels, channels < S.width, 1.0)
+
+
+@triton.jit
+def rotate(x: tl.tensor, constants: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Keys or values, as they are stored."""
+    if S.is_balanced:
+        x *= _balance(constants, S)
+    if S.rotation > 1:
+        x = _butterflies(_flip_signs(x * (1.0 / S.rotation)), S.rotation)
     return x
 
 
 @triton.jit
-def unrotate(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    if SIZE > 1:
-        x = _flip_signs(_butterflies(x, SIZE))
+def rotate_query(x: tl.tensor, constants: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """So that its products with rotated keys are what they were."""
+    if S.is_balanced:
+        x /= _balance(constants, S)
+    if S.rotation > 1:
+        x = _butterflies(_flip_signs(x), S.rotation)
+    return x
+
+
+@triton.jit
+def unrotate(x: tl.tensor, constants: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.rotation > 1:
+        x = _flip_signs(_butterflies(x, S.rotation))
+    if S.is_balanced:
+        x = tl.div_rn(x, _balance(constants, S))
     return x

@@ -1,15 +1,29 @@
 """One block of tokens' part in a running softmax. Scores are in powers of two."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .conversion import INT4, INT8, unpack_token_scales
+from .rounding import SMALLEST_SCALE
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Weights go up to 2^HEADROOM rather than 1, which keeps the small ones normal in float16.
 HEADROOM = tl.constexpr(12.0)
 # Stands for minus infinity in a running maximum, where `-inf - -inf` would be NaN.
 NO_SCORE = tl.constexpr(-3.0e38)
+
+
+class Rows(NamedTuple):
+    """A program's query rows, and what decides which tokens they see. Vectors are `[rows]`."""
+
+    positions: tl.tensor
+    mask: tl.tensor  # Pointers to the entries for position 0: one for each row, or one for all.
+    causal_window: tl.tensor
+    softcap: tl.tensor
+    start: tl.tensor  # No row sees a stored token outside `[start, stop)`.
+    stop: tl.tensor
+    exact_from: tl.tensor  # The position from which tokens are read from the recents.
 
 
 @triton.jit
@@ -23,62 +37,78 @@ def _soft_cap(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def score_block(
-    keys: tl.tensor,  # float16 [tokens, span]
-    words: tl.tensor,  # [1, tokens], or None with static scales
-    query: tl.tuple,
-    is_seen: tl.tensor,  # [1, tokens]
-    mask: tl.tensor,  # Pointers to the rows' entries for position 0, or None
-    positions: tl.tensor,
-    softcap: tl.tensor,
-    S: tl.constexpr,
-) -> tl.tuple:
-    """The scores `[rows, tokens]`, and which of them count."""
-    q, row_scale, row_offset, centre_score = query
-    # The codes are the left operand of both products: that side takes 16 lines, the other only 8 query rows.
-    scores = tl.trans(tl.dot(keys, tl.trans(q))) * row_scale[:, None]
-    if words is not None:
-        scale, zero = unpack_token_scales(words, S.code)
-        if S.code == INT8 or S.code == INT4:
-            scores = (scores - row_offset[:, None] * zero) * scale + tl.where(words < 0, centre_score[:, None], 0.0)
-        else:
-            scores *= scale
+def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`, where `left` has one line for each query row. `total` may be None.
+
+    A matrix instruction takes 16 lines on its left and only 8 on its right, so a few rows go on the right.
+    """
+    if T.is_long:
+        result = tl.dot(left, right, total)
     else:
-        scores -= row_offset[:, None]
-    if softcap is not None:
-        scores = _soft_cap(scores, softcap) * LOG2_E
-    if mask is not None:
-        entries = tl.load(mask + positions, mask=is_seen, other=0)
+        result = tl.trans(tl.dot(tl.trans(right), tl.trans(left), None if total is None else tl.trans(total)))
+    return result
+
+
+@triton.jit
+def power_below(x: tl.tensor) -> tl.tuple:
+    """The largest power of two up to `x`, which is not negative, and its inverse. Both are finite whatever `x` is."""
+    bits = tl.minimum(tl.maximum(x, SMALLEST_SCALE).to(tl.int32, bitcast=True) & 0x7F800000, 253 << 23)
+    return bits.to(tl.float32, bitcast=True), ((254 << 23) - bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def exponent_of(bits: tl.tensor) -> tl.tensor:
+    """Of the float32 with these bits, as a float32."""
+    return (((bits >> 23) & 255) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + 127)
+
+
+@triton.jit
+def normalised(x: tl.tensor) -> tl.tuple:
+    """float32 `[rows, width]` as float16 and a power of two for each row: bfloat16 states may not fit float16."""
+    power, inverse = power_below(tl.max(tl.abs(x), 1))
+    return (x * inverse[:, None]).to(tl.float16), power
+
+
+@triton.jit
+def restrict(
+    scores: tl.tensor, is_seen: tl.tensor, positions: tl.tensor, rows: Rows, IS_CAUSAL: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    """Cap and mask `scores` `[rows, tokens]`. `is_seen` and `positions` are `[1, tokens]`. Also says which count."""
+    if T.has_softcap:
+        scores = _soft_cap(scores, rows.softcap) * LOG2_E
+    if T.has_mask:
+        entries = tl.load((rows.mask[:, None] if T.mask_has_rows else rows.mask) + positions, mask=is_seen, other=0)
         if entries.dtype.is_floating():
             bias = entries.to(tl.float32) * LOG2_E
             scores += bias
             is_seen &= bias != float("-inf")
         else:
             is_seen = entries != 0
+    if IS_CAUSAL:
+        is_seen &= (rows.positions[:, None] - positions).to(tl.uint32) < rows.causal_window.to(tl.uint32)
     return tl.where(is_seen, scores, float("-inf")), is_seen
 
 
 @triton.jit
-def add_block(
-    state: tl.tuple, scores: tl.tensor, is_seen: tl.tensor, values: tl.tensor, words: tl.tensor, S: tl.constexpr
-) -> tl.tuple:
-    """`state` with the float16 `values` `[tokens, span]` added, whose scale `words` are `[1, tokens]` or None.
+def weigh(top: tl.tensor, scores: tl.tensor, exponents: tl.tensor) -> tl.tuple:
+    """The new running maximum, what earlier sums must be multiplied by, and the weights of `scores`.
 
-    Its last three parts are summed over tokens only at the end: each such sum makes the threads wait for each other.
+    The maximum is that of probability times value scale, whose `exponents` are `[1, tokens]` or None: that product is
+    what becomes float16.
     """
-    top, total, probabilities, zero_terms, centred = state
-    # The running maximum is that of probability times value scale, since that product is what becomes float16.
-    if words is not None:
-        exponent = (((words >> 23) & 255) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + 127)
-        new_top = tl.maximum(top, tl.max(scores + exponent, 1) - HEADROOM)
-    else:
-        new_top = tl.maximum(top, tl.max(scores, 1) - HEADROOM)
-    decay, weights = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
-    probabilities = probabilities * decay + weights
-    if words is not None:
-        scale, zero = unpack_token_scales(words, S.code)
-        centred = centred * decay + tl.where(words < 0, weights, 0.0)
-        weights *= tl.where(is_seen, scale, 0.0)
-        zero_terms = zero_terms * decay + weights * zero
-    total = tl.trans(tl.dot(tl.trans(values), tl.trans(weights.to(tl.float16)), tl.trans(total * decay)))
-    return new_top, total, probabilities, zero_terms, centred
+    new_top = tl.maximum(top, tl.max(scores if exponents is None else scores + exponents, 1) - HEADROOM)
+    return new_top, tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+
+
+@triton.jit
+def add_tokens(
+    state: tl.tuple, scores: tl.tensor, is_seen: tl.tensor, values: tl.tensor, scales: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
+    """`state` after float16 `values` `[tokens, span]`, which are to be multiplied by `scales` `[tokens]`.
+
+    A state is the running maximum `[rows]`, the weighted sum of values `[rows, span]` and the sum of weights `[rows]`.
+    """
+    top, total, weight = state
+    top, decay, weights = weigh(top, scores, exponent_of(scales.to(tl.int32, bitcast=True))[None, :])
+    scaled = (weights * tl.where(is_seen, scales[None, :], 0.0)).to(tl.float16)
+    return top, product(scaled, values, total * decay[:, None], T), weight * decay + tl.sum(weights, 1)

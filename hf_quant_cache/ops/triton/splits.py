@@ -1,73 +1,74 @@
-"""How attention's splits end: each leaves a partial result, and the last one merges them into the output."""
+"""How attention's splits end. They merge up a tree: of each `T.fan_in`, the last to finish goes on with their sum."""
 
 import triton
 import triton.language as tl
 
-from .conversion import round_to
-from .rotation import unrotate
-from .softmax import LOG2_E, NO_SCORE
+from .softmax import NO_SCORE
 
 
 @triton.jit
-def store_output(
-    output: tl.tensor,
-    sinks: tl.tensor,
-    sequence: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    steps: tl.tensor,
-    total: tl.tensor,
-    top: tl.tensor,
-    weight: tl.tensor,
-    L: tl.constexpr,
+def _partial_pointers(partials: tl.tensor, split: tl.tensor, SPAN: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """To the three parts of a split's state."""
+    rows = tl.arange(0, T.rows)
+    partials += split * (T.rows * (SPAN + 2))
+    tops = partials + T.rows * SPAN + rows
+    return tops, partials + (rows[:, None] * SPAN + tl.arange(0, SPAN)[None, :]), tops + T.rows
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    first: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    is_row: tl.tensor,
+    SPAN: tl.constexpr,
     T: tl.constexpr,
-) -> None:
-    """Finish the softmax of `rows`, whose outputs are `total` `[rows, value span]` over `weight`, times 2^`top`."""
-    query_head, is_row = head * T.group + rows // steps, rows < T.group * steps
-    if sinks is not None:
-        sink = tl.load(sinks + query_head, mask=is_row, other=0.0).to(tl.float32) * LOG2_E
-        weight += tl.exp2(sink - top)
-    total = unrotate(total / tl.where(weight == 0, 1.0, weight)[:, None], L.values.rotation)
-    channels = tl.arange(0, L.values.span)[None, :]
-    targets = (sequence.to(tl.int64) * steps + rows % steps) * (L.heads * T.group) + query_head
-    total = round_to(total, output.dtype.element_ty).to(output.dtype.element_ty)
-    tl.store(
-        output + targets[:, None] * L.values.width + channels, total, is_row[:, None] & (channels < L.values.width)
-    )
-
-
-@triton.jit
-def partial_pointers(partials: tl.tensor, slots: tl.tensor, slot_count: tl.tensor, SPAN: tl.constexpr) -> tl.tuple:
-    """The scratch holds every slot's output, then every slot's maximum, then every slot's sum."""
-    tops = partials + slot_count * SPAN + slots
-    return partials + tl.expand_dims(slots, -1) * SPAN, tops, tops + slot_count
+) -> tl.tuple:
+    """The sum of `count` states. Other multiprocessors wrote them, so this one's L1 cache must not answer."""
+    top, weight = tl.full((T.rows,), NO_SCORE, tl.float32), tl.zeros((T.rows,), tl.float32)
+    total = tl.zeros((T.rows, SPAN), tl.float32)
+    for member in tl.range(0, count, num_stages=1, loop_unroll_factor=T.merge_unroll):
+        tops, totals, weights = _partial_pointers(partials, first + member * stride, SPAN, T)
+        own_top = tl.load(tops, is_row, NO_SCORE, cache_modifier=".cg")
+        new_top = tl.maximum(top, own_top)
+        decay, share = tl.exp2(top - new_top), tl.exp2(own_top - new_top)
+        top, weight = new_top, tl.fma(tl.load(weights, is_row, 0.0, cache_modifier=".cg"), share, weight * decay)
+        own_total = tl.load(totals, is_row[:, None], 0.0, cache_modifier=".cg")
+        total = tl.fma(own_total, share[:, None], total * decay[:, None])
+    return top, total, weight
 
 
 @triton.jit
 def merge_splits(
+    state: tl.tuple,
     partials: tl.tensor,
-    first_slot: tl.tensor,
-    slot_count: tl.tensor,
+    tickets: tl.tensor,
+    split: tl.tensor,
     splits: tl.tensor,
-    L: tl.constexpr,
+    is_row: tl.tensor,
     T: tl.constexpr,
 ) -> tl.tuple:
-    ROWS: tl.constexpr = T.live_rows
-    SPAN: tl.constexpr = L.values.span
-    rows = tl.arange(0, ROWS)
-    top = tl.full((ROWS,), NO_SCORE, tl.float32)
-    weight = tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros((ROWS, SPAN), tl.float32)
-    for first in tl.range(0, splits, T.merge_splits, num_stages=1):
-        split = (first + tl.arange(0, T.merge_splits))[:, None]
-        slots = first_slot + tl.minimum(split, splits - 1) * T.live_rows + rows[None, :]  # [splits, rows]
-        outputs, tops, weights = partial_pointers(partials, slots, slot_count, L.values.span)
-        # Other multiprocessors wrote these, so this one's L1 cache must not answer.
-        totals = tl.load(outputs + tl.arange(0, L.values.span)[None, None, :], cache_modifier=".cg")
-        tops, weights = tl.load(tops, cache_modifier=".cg"), tl.load(weights, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(tops, 0))
-        decay, shares = tl.exp2(top - new_top), tl.where(split < splits, tl.exp2(tops - new_top[None, :]), 0.0)
-        weight = weight * decay + tl.sum(weights * shares, 0)
-        total = total * decay[:, None] + tl.sum(totals * shares[:, :, None], 0)
-        top = new_top
-    return total, top, weight
+    """Whether this program was the last of all, and if so the state of all the splits."""
+    top, total, weight = state
+    SPAN: tl.constexpr = total.shape[1]
+    stride, is_last = tl.full((), 1, tl.int32), tl.full((), True, tl.int1)
+    while is_last & (splits > 1):
+        tops, totals, weights = _partial_pointers(partials, split * stride, SPAN, T)
+        tl.store(tops, top, is_row)
+        tl.store(totals, total, is_row[:, None])
+        tl.store(weights, weight, is_row)
+        split //= T.fan_in
+        members = tl.minimum(splits - split * T.fan_in, T.fan_in)
+        tl.debug_barrier()  # All threads have stored before one of them takes the ticket.
+        is_last = tl.atomic_add(tickets + split, 1, sem="acq_rel") == members - 1
+        if is_last:
+            tl.store(tickets + split, 0)
+        top, total, weight = _merge(
+            partials, split * T.fan_in * stride, stride, tl.where(is_last, members, 0), is_row, SPAN, T
+        )
+        tl.debug_barrier()  # All threads have loaded before the sum takes the first member's place.
+        splits = tl.cdiv(splits, T.fan_in)
+        tickets += splits
+        stride *= T.fan_in
+    return is_last, (top, total, weight)

@@ -1,0 +1,87 @@
+"""What the operations take: a layer's pages, the sequences in them, and how attention scores their tokens."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layout import Layout, Side
+
+POSITION_LIMIT = 2**30  # Triton counts positions in int32.
+NO_WINDOW = POSITION_LIMIT // 2
+
+Pair = tuple[Tensor, Tensor]  # Keys and values, each [batch, heads, tokens, width].
+
+
+class Store(NamedTuple):
+    """One layer's pages. Slots that hold no token may hold any bytes."""
+
+    layout: Layout
+    # uint8 [pages, heads, page_bytes]. The first axis may have any stride that is a multiple of `ALIGNMENT`.
+    pages: Tensor
+    constants: Tensor | None  # Contiguous float32 [heads, count]; see `Side.constants_at`.
+    backend: str
+
+
+class Exact(NamedTuple):
+    """The tokens that matter most, kept in 16 bits beside their codes. Centred layouts have them, and no others.
+
+    A row holds a balanced and rotated token from `formats.quantize_symmetric`, without a centre. Position `p` is
+    exact, in row `p - first` of its firsts, if it is one of the `FIRST_TOKENS` from `first`. It is exact in row
+    `p % RECENT_TOKENS` of its recents if `p >= max(recent_from, length - RECENT_TOKENS)`. Other rows hold any bytes.
+    """
+
+    # int16 [any, heads, FIRST_TOKENS, exact_width]. The first axis may have any stride that is a multiple of 8.
+    firsts: Tensor
+    recents: Tensor  # Contiguous int16 [any, heads, RECENT_TOKENS, exact_width]
+    # Contiguous int32 [batch, 4], which no kernel changes: `first` (where the padding ends), `recent_from`, and the
+    # sequence's index in `firsts` and in `recents`. An index out of range is clamped.
+    marks: Tensor
+
+
+class Context(NamedTuple):
+    """Which tokens of which sequences an operation sees.
+
+    Position `p` of sequence `b` is in slot `p % page_tokens` of page `block_table[b, p // page_tokens % entries]`: the
+    table is a ring, which only a sliding layer wraps. The live positions are `[length - window, length)`, cut to
+    `[origin, origin + columns)`, whose page exists. Nothing else is read.
+    """
+
+    block_table: Tensor  # Contiguous int32 [batch, entries]. An entry outside the store, such as -1, has no page.
+    length: int | Tensor  # One past the newest stored token. As a tensor: int64 on the device, `[]` or `[batch]`.
+    window: int
+    origin: int  # The position of column 0 of a mask, and of what `read` returns.
+    columns: int
+    exact: Exact | None = None
+    counter: Tensor | None = None  # int64 []. A write copies an int `length` into it, which saves a launch.
+
+
+class Scoring(NamedTuple):
+    """How a query weighs the live tokens. The last of its rows is at the position of the newest token."""
+
+    scale: float  # Multiplies the scores.
+    softcap: float = 0.0  # If not 0, the scores become `softcap * tanh(scores / softcap)` before the mask.
+    sinks: Tensor | None = None  # [query heads], one more logit in each softmax, which has no value.
+    # [batch | 1, query heads | 1, query length | 1, columns], bool (True attends) or added to the scores.
+    mask: Tensor | None = None
+    causal_window: int = 0  # If not 0, the row at position `p` sees only `(p - causal_window, p]`.
+    # Contiguous float32 [query heads], in place of the static scales of the keys and of the values.
+    qk_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+
+
+def empty_states(store: Store, context: Context, side: Side) -> Tensor:
+    shape = (context.block_table.shape[0], store.layout.heads, context.columns, side.width)
+    return torch.empty(shape, dtype=store.layout.dtype, device=store.pages.device)
+
+
+def empty_attention_output(store: Store, query: Tensor) -> Tensor:
+    batch, heads, query_length, _ = query.shape
+    return query.new_empty((batch, query_length, heads, store.layout.values.width))
+
+
+def with_contiguous_rows(tensor: Tensor) -> Tensor:
+    """A plain tensor whose last axis has stride 1. Kernels take any strides on the others."""
+    if type(tensor) is not Tensor:  # A wrapper, such as another cache's lazy keys, has no memory of its own.
+        tensor = tensor.clone()
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

@@ -1,0 +1,66 @@
+"""Attention over dequantized states."""
+
+import torch
+from torch import Tensor
+
+from ..arguments import Context, Pair, Scoring, Store
+from ..layout import Side
+from ..tokens import column_positions, lengths_of, live_slots
+from .reading import read_side, static_scales
+from .writing import write
+
+
+def attend(
+    store: Store, context: Context, query: Tensor, scoring: Scoring, new: Pair | None, own: Pair | None
+) -> Tensor:
+    if new is not None:
+        write(store, context, *new)
+    keys, values = (read_side(store, context, side, torch.float32) for side in store.layout.sides)
+    is_seen, positions, end = live_slots(store, context).live, column_positions(context), lengths_of(context)
+    if own is not None:
+        index, end = positions - end, end + own[0].shape[2]
+        is_own = (index >= 0) & (positions < end)
+        index = index.where(is_own, 0)[:, None, :, None]
+        keys, values = (
+            states.take_along_dim(index, 2).where(is_own[:, None, :, None], stored)
+            for states, stored in zip(own, (keys, values), strict=True)
+        )
+        is_seen = is_seen | is_own
+    is_seen = is_seen[:, None, None]  # [batch, 1, query length | 1, columns]
+    if scoring.causal_window:
+        ages = (end + torch.arange(-query.shape[2], 0, device=end.device))[:, :, None] - positions[:, None]
+        is_seen = is_seen & ((ages >= 0) & (ages < scoring.causal_window))[:, None]
+    if (mask := scoring.mask) is not None:
+        is_seen = is_seen & mask if mask.dtype == torch.bool else mask.where(is_seen, -torch.inf)
+    rows = query.float()
+    if scoring.qk_scale is not None:
+        rows = rows * _over_static_scale(scoring.qk_scale, store, store.layout.keys)[:, None]
+    output = float_attention(rows, keys, values, is_seen, scoring.scale, scoring.softcap, scoring.sinks)
+    if scoring.v_scale is not None:
+        output = output * _over_static_scale(scoring.v_scale, store, store.layout.values)
+    return output.to(query.dtype)
+
+
+def float_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    """`ops.attend` over float `keys` and `values` `[batch, kv_heads, tokens, dim]`."""
+    batch, heads, query_length, _ = query.shape
+    scores = query.reshape(batch, keys.shape[1], -1, query.shape[3]) @ keys.mT
+    scores = scores.view(batch, heads, query_length, -1).float() * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    if mask is not None:
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.float().view(1, heads, 1, 1))
+    # A row that sees nothing gets zeros, as from SDPA.
+    weights = (scores - total.masked_fill(total == -torch.inf, 0.0)).exp().to(values.dtype)
+    output = weights.view(batch, keys.shape[1], -1, keys.shape[2]) @ values
+    return output.view(batch, heads, query_length, -1).transpose(1, 2).contiguous()
+
+
+def _over_static_scale(scales: Tensor, store: Store, side: Side) -> Tensor:
+    """`[query_heads, 1]`: what turns the static scale of each query head's KV head into its own."""
+    return (scales.view(store.layout.heads, -1) / static_scales(store, side, torch.float32)[0][:, 0]).view(-1, 1)

@@ -1,0 +1,98 @@
+"""A few query rows over the codes. Memory bounds this, so scales go on the scores and weights, not on the codes."""
+
+import triton
+import triton.language as tl
+
+from .addressing import TILE, Head, find_pages, is_first, load_centre, locate, word_pointers
+from .softmax import NO_SCORE, Rows, exponent_of, product, restrict, weigh
+from .unpacking import int8_as_half, load_codes, unpack_token_scales
+
+
+@triton.jit
+def centre_as_half(page: tl.tensor, L: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """Finite codes `[1, span]` whatever the page holds, and their scale."""
+    codes, scale = load_centre(page, L, S)
+    half = tl.where(tl.abs(codes) < float("inf"), codes, 0.0) if L.has_half_centres else int8_as_half(codes, S)
+    return half, scale
+
+
+@triton.jit
+def is_coded(h: Head, rows: Rows, positions: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Whether the rows read `positions` from their codes, if their page exists."""
+    is_live = (positions >= rows.start) & (positions < tl.minimum(rows.stop, rows.exact_from))
+    return is_live & ~is_first(h, positions) if L.is_centred else is_live
+
+
+@triton.jit
+def decode_blocks(
+    h: Head,
+    rows: Rows,
+    q: tl.tensor,  # float16 [rows, key span]
+    row_scale: tl.tensor,  # [rows], from a product with `q` to a score
+    first_block: tl.tensor,
+    blocks: tl.tensor,
+    L: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """The state after `blocks` blocks. Static value scales are left to the caller."""
+    K: tl.constexpr = L.keys
+    V: tl.constexpr = L.values
+    BLOCK: tl.constexpr = T.block
+    row_scale = row_scale[:, None]
+    row_offset = -tl.sum(q.to(tl.float32), 1)[:, None] * row_scale  # What one unit of a key's zero point adds.
+    if not K.is_dynamic:
+        row_offset *= tl.load(h.constants + K.constants_at + 1)
+    top, total = tl.full((T.rows,), NO_SCORE, tl.float32), tl.zeros((T.rows, V.span), tl.float32)
+    # These are summed over tokens only at the end: each such sum makes the threads wait for each other.
+    probabilities, zero_terms = tl.zeros((T.rows, BLOCK), tl.float32), tl.zeros((T.rows, BLOCK), tl.float32)
+    for block in tl.range(first_block, first_block + blocks, num_stages=T.stages):
+        first = block * BLOCK
+        pages, slots, found = locate(h, first, BLOCK, 1, L)
+        tile_pages, tile_slots, _ = locate(h, first, BLOCK, TILE, L)
+        positions = (first + tl.arange(0, BLOCK))[None, :]
+        # Loads are unmasked, so slots without a token give any finite values; their weights are zero.
+        scores = product(q, tl.trans(load_codes(tile_pages, tile_slots, False, K)), None, T)
+        values = load_codes(tile_pages, tile_slots, True, V)
+        if K.is_dynamic:
+            key_words = tl.load(word_pointers(pages, slots, K))[None, :]
+            key_scale, key_zero = unpack_token_scales(key_words, K)
+            if K.is_integer:
+                scores = tl.fma(scores, row_scale, row_offset * key_zero) * key_scale
+            else:
+                scores = scores * (row_scale * K.half_unit) * key_scale
+        else:
+            scores = tl.fma(scores, row_scale * K.half_unit, row_offset)
+        if L.is_centred:
+            # The matrix units have time to spare, and repeating a centre for each token saves sums across threads.
+            page = h.pages + find_pages(h, first, L)[0]
+            key_centre, key_centre_scale = centre_as_half(page, L, K)
+            value_centre, value_centre_scale = centre_as_half(page, L, V)
+            centre_scores = product(q, tl.trans(tl.broadcast_to(key_centre, (BLOCK, K.span))), None, T)
+            scores = tl.fma(centre_scores * row_scale, tl.where(key_words < 0, key_centre_scale, 0.0), scores)
+        is_live = found[None, :] & is_coded(h, rows, positions, L)
+        scores, is_seen = restrict(scores, is_live, positions, rows, T.is_history_causal, T)
+
+        if V.is_dynamic:
+            words = tl.load(word_pointers(pages, slots, V))[None, :]
+            scale, zero = unpack_token_scales(words, V)
+            largest = scale
+            if L.is_centred:
+                centre_scale = tl.where(words < 0, value_centre_scale, 0.0)
+                largest = tl.maximum(scale, centre_scale)
+            top, decay, weights = weigh(top, scores, exponent_of(largest.to(tl.int32, bitcast=True)))
+        else:
+            top, decay, weights = weigh(top, scores, None)
+        decay = decay[:, None]
+        probabilities, total = tl.fma(probabilities, decay, weights), total * decay
+        if L.is_centred:
+            centred = (weights * tl.where(is_seen, centre_scale, 0.0)).to(tl.float16)
+            total = product(centred, tl.broadcast_to(value_centre, (BLOCK, V.span)), total, T)
+        if V.is_dynamic:
+            weights *= tl.where(is_seen, scale, 0.0)
+            if V.is_integer:
+                zero_terms = tl.fma(weights, zero, zero_terms * decay)
+        total = product(weights.to(tl.float16), values, total, T)
+
+    weight = tl.sum(probabilities, 1)
+    offset = tl.sum(zero_terms, 1) if V.is_dynamic else weight * tl.load(h.constants + V.constants_at + 1)
+    return top, total * V.half_unit - offset[:, None], weight

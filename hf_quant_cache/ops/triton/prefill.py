@@ -1,0 +1,99 @@
+"""Many query rows over the codes. Arithmetic bounds this, so each block is dequantized once for all the rows."""
+
+import triton
+import triton.language as tl
+
+from .addressing import TILE, Head, find_pages, load_rows, locate, state_rows, word_pointers
+from .decode import centre_as_half, is_coded
+from .softmax import HEADROOM, NO_SCORE, Rows, add_tokens, exponent_of, normalised, power_below, restrict
+from .unpacking import load_codes, unpack_token_scales
+
+
+@triton.jit
+def _dequantize(
+    h: Head, first: tl.tensor, is_live: tl.tensor, BLOCK: tl.constexpr, L: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    """A block as float16 `[tokens, span]`, and the power of two that it counts in. Static scales are left out."""
+    tile_pages, tile_slots, _ = locate(h, first, BLOCK, TILE, L)
+    x = load_codes(tile_pages, tile_slots, S.is_value, S)
+    if S.is_dynamic:
+        pages, slots, _ = locate(h, first, BLOCK, 1, L)
+        words = tl.where(is_live, tl.load(word_pointers(pages, slots, S)), 0)
+        scale, zero = unpack_token_scales(words, S)
+        largest = scale * ((S.highest - S.lowest) / 2**13)  # The unit puts the largest element below 2^15.
+        if L.is_centred:
+            centre, centre_scale = centre_as_half(h.pages + find_pages(h, first, L)[0], L, S)
+            centre = centre.to(tl.float32) * centre_scale
+            reach = tl.max(tl.abs(centre)) if L.has_half_centres else centre_scale * 127
+            largest += tl.where(words < 0, reach / 2**13, 0.0)
+        unit, inverse = power_below(tl.max(tl.where(largest < float("inf"), largest, 0.0)))
+        if S.is_integer:
+            x -= zero.to(tl.float16)[:, None]
+        x *= (scale * (inverse * S.half_unit)).to(tl.float16)[:, None]
+        if L.is_centred:
+            centre *= inverse
+            centre = tl.where(tl.abs(centre) < 2.0**15, centre, 0.0).to(tl.float16)  # Else no live token has it.
+            x = tl.fma(tl.where(words < 0, 1.0, 0.0).to(tl.float16)[:, None], centre, x)
+    else:
+        x -= (tl.load(h.constants + S.constants_at + 1) / S.half_unit).to(tl.float16)
+        unit = tl.full((), S.half_unit, tl.float32)
+    return x, unit
+
+
+@triton.jit
+def prefill_blocks(
+    h: Head,
+    rows: Rows,
+    q: tl.tensor,
+    row_scale: tl.tensor,
+    first_block: tl.tensor,
+    blocks: tl.tensor,
+    L: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """As `decode_blocks`."""
+    BLOCK: tl.constexpr = T.block
+    top, weight = tl.full((T.rows,), NO_SCORE, tl.float32), tl.zeros((T.rows,), tl.float32)
+    total = tl.zeros((T.rows, L.values.span), tl.float32)
+    for block in tl.range(first_block, first_block + blocks, num_stages=T.stages):
+        first = block * BLOCK
+        positions = first + tl.arange(0, BLOCK)
+        is_live = locate(h, first, BLOCK, 1, L)[2] & is_coded(h, rows, positions, L)
+        keys, key_unit = _dequantize(h, first, is_live, BLOCK, L, L.keys)
+        scores = tl.dot(q, tl.trans(keys)) * (row_scale * key_unit)[:, None]
+        scores, _ = restrict(scores, is_live[None, :], positions[None, :], rows, T.is_history_causal, T)
+        values, value_unit = _dequantize(h, first, is_live, BLOCK, L, L.values)
+        # As in `weigh`, but one exponent serves all the tokens, and so goes into the subtraction.
+        exponent = exponent_of(value_unit.to(tl.int32, bitcast=True))
+        new_top = tl.maximum(top, tl.max(scores, 1) + (exponent - HEADROOM))
+        decay, weights = tl.exp2(top - new_top), tl.exp2(scores - (new_top - exponent)[:, None])
+        top, weight = new_top, tl.fma(weight, decay, tl.sum(weights, 1) * tl.exp2(-exponent))
+        total = tl.dot(weights.to(tl.float16), values, total * decay[:, None])
+    return top, total, weight
+
+
+@triton.jit
+def add_own_tokens(
+    state: tl.tuple,
+    rows: Rows,
+    query: tl.tensor,  # float32 [rows, key span], not rotated
+    score_unit: tl.tensor,
+    own: tl.tuple,  # Keys and values, the sequence, the head, and the position of the first token.
+    start: tl.tensor,
+    stop: tl.tensor,
+    L: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """`state` after positions `[start, stop)` of the step's own tokens, which have no codes."""
+    keys, values, sequence, head, first_own = own
+    q, row_scale = normalised(query)
+    row_scale *= score_unit
+    for first in tl.range(start, stop, T.own_block, num_stages=1):
+        positions = first + tl.arange(0, T.own_block)
+        is_own, tokens = positions < stop, positions - first_own
+        k, key_scales = normalised(load_rows(state_rows(keys, sequence, head, tokens), is_own, L.keys))
+        scores = tl.dot(q, tl.trans(k)) * row_scale[:, None] * key_scales[None, :]
+        scores, is_seen = restrict(scores, is_own[None, :], positions[None, :], rows, T.is_causal, T)
+        v, value_scales = normalised(load_rows(state_rows(values, sequence, head, tokens), is_own, L.values))
+        state = add_tokens(state, scores, is_seen, v, value_scales, T)
+    return state
