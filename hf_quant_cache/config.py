@@ -1,6 +1,7 @@
 """The cache's configuration: frozen and JSON-safe, because `GenerationConfig` copies, hashes and prints it."""
 
 import math
+import operator
 import os
 import tempfile
 import warnings
@@ -12,17 +13,22 @@ from typing import TYPE_CHECKING, Any, Self
 from transformers import PreTrainedConfig
 
 from .checkpoint import CheckpointFiles, protect_source, read_scheme, write_checkpoint, write_scales
-from .formats import CODE_TYPES, CodeType, Scheme, code_type_named
+from .checkpoint.scale_files import VERSION_2_FIELDS
+from .formats import CODE_TYPES, DYNAMIC_TYPES, LAYER_TYPES, CodeType, Scheme, code_type_named
 from .layer_specs import LayerSpec, layer_specs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 BACKEND = "compressed-tensors"
-DYNAMIC_FORMATS = (*CODE_TYPES, "int8/int4")  # What the commands offer.
+DYNAMIC_FORMATS = (*DYNAMIC_TYPES, "int8/int4")  # What the commands offer.
+
+_MIXED_SIDES = "Keys and values can differ only as integer formats with dynamic scales, such as int8 and int4."
 
 PerLayer = tuple[tuple[float, ...], ...]
 _PER_LAYER_FIELDS = ("key_scales", "value_scales", "key_zero_points", "value_zero_points")
+Balance = tuple[PerLayer, ...]  # [layer][head][channel]
+LayerDtypes = tuple[tuple[int, str], ...]
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class CompressedTensorsQuantizedCacheConfig:
 
     `key_scales[layer]` and `value_scales[layer]` hold one float per KV head, or one for all heads, or none for a
     layer that stores no keys. Both are None when each token and head gets a scale of its own.
+
+    `key_balance[layer][head][channel]` and `value_balance` are factors that `calibrate(strategy="balanced")` learns.
     """
 
     dtype: str
@@ -40,15 +48,18 @@ class CompressedTensorsQuantizedCacheConfig:
     value_zero_points: PerLayer | None = None
     layers: tuple[LayerSpec, ...] | None = None  # None: every layer is taken for full attention.
     value_dtype: str | None = None  # None: as the keys, which have `dtype`.
+    layer_dtypes: LayerDtypes | None = None  # Given as a dict. A format is "int8", or "int8/int4" for keys and values.
+    key_balance: Balance | None = None
+    value_balance: Balance | None = None
 
     def __post_init__(self) -> None:
-        code_type_named(self.dtype)
+        code_type_named(self.dtype, DYNAMIC_TYPES if self.is_dynamic else CODE_TYPES)
         if self.value_dtype == self.dtype:
             object.__setattr__(self, "value_dtype", None)
         if self.value_dtype is not None:
             are_integers = all(code_type_named(name).is_integer for name in (self.dtype, self.value_dtype))
             if not are_integers or not self.is_dynamic:
-                raise ValueError("Keys and values can differ only as int8 and int4, with dynamic scales.")
+                raise ValueError(_MIXED_SIDES)
         for name in _PER_LAYER_FIELDS:
             object.__setattr__(self, name, _as_per_layer(name, getattr(self, name)))
         object.__setattr__(self, "layers", _as_layer_specs(self.layers))
@@ -56,6 +67,19 @@ class CompressedTensorsQuantizedCacheConfig:
             raise ValueError("`key_scales` and `value_scales` must cover the same layers.")
         self._check_side("key", self.key_scales, self.key_zero_points)
         self._check_side("value", self.value_scales, self.value_zero_points)
+        if self.layer_dtypes:
+            if not self.is_dynamic:
+                raise ValueError("`layer_dtypes` needs dynamic scales: static ones suit only their own dtype.")
+            object.__setattr__(self, "layer_dtypes", _as_layer_dtypes(self.layer_dtypes, self.layers))
+        else:
+            object.__setattr__(self, "layer_dtypes", None)
+        if self.key_balance is not None or self.value_balance is not None:
+            for name in ("key_balance", "value_balance"):
+                object.__setattr__(self, name, _as_balance(name, getattr(self, name)))
+            self._check_balance()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # `generate` copies it at every call, and it may hold many numbers.
 
     @classmethod
     def from_pretrained(
@@ -74,14 +98,21 @@ class CompressedTensorsQuantizedCacheConfig:
 
     @classmethod
     def dynamic(
-        cls, dtype: str = "int8", model_config: PreTrainedConfig | None = None, *, value_dtype: str | None = None
+        cls,
+        dtype: str = "int8",
+        model_config: PreTrainedConfig | None = None,
+        *,
+        value_dtype: str | None = None,
+        layer_dtypes: Mapping[int, str] | None = None,
     ) -> Self:
         """Scale each token and head by itself: no calibration, any model.
 
         `model_config` tells a cache that you build yourself which layers slide or are not attention layers.
         `generate` finds that out by itself. `value_dtype` gives the values another width than the keys.
+        `layer_dtypes`, such as `{0: "int8", -1: "int8"}`, gives single layers another format.
         """
-        return cls(dtype, layers=None if model_config is None else layer_specs(model_config), value_dtype=value_dtype)
+        layers = None if model_config is None else layer_specs(model_config)
+        return cls(dtype, layers=layers, value_dtype=value_dtype, layer_dtypes=layer_dtypes)  # type: ignore[arg-type]
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
@@ -95,7 +126,9 @@ class CompressedTensorsQuantizedCacheConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `generate` accepts as its `cache_config`."""
-        return {"backend": BACKEND} | {field.name: _as_lists(getattr(self, field.name)) for field in fields(self)}
+        settings = {"backend": BACKEND} | {field.name: _as_lists(getattr(self, field.name)) for field in fields(self)}
+        # Left out when unused, so that older releases can read the rest.
+        return {name: value for name, value in settings.items() if value is not None or name not in VERSION_2_FIELDS}
 
     def save_pretrained(
         self,
@@ -113,6 +146,11 @@ class CompressedTensorsQuantizedCacheConfig:
         folder = Path(folder).expanduser()
         if model is None:
             write_scales(self.to_dict(), folder, overwrite)
+        elif self.layer_dtypes or self.key_balance:
+            raise ValueError(
+                "Other engines cannot read a balanced config, or formats that differ by layer, so they do not go "
+                "into a checkpoint. Save the config alone, without `model`."
+            )
         elif isinstance(model, str | os.PathLike):
             write_checkpoint(self.to_dict(), CheckpointFiles(model, **hub_arguments), folder, overwrite)
         else:
@@ -131,14 +169,21 @@ class CompressedTensorsQuantizedCacheConfig:
         """As the commands name it: "int8", or "int8/int4" for keys and values that differ."""
         return self.dtype if self.value_dtype is None else f"{self.dtype}/{self.value_dtype}"
 
-    @property
-    def _code_types(self) -> tuple[CodeType, CodeType]:
-        """Of the keys and of the values."""
-        return code_type_named(self.dtype), code_type_named(self.value_dtype or self.dtype)
+    def _code_types(self, layer: int) -> tuple[CodeType, CodeType]:
+        """Of one layer's keys and values."""
+        return _code_types_named(dict(self.layer_dtypes or ()).get(layer, self._format))
 
     @property
     def _has_exact_tokens(self) -> bool:
-        return self.is_dynamic and code_type_named(self.dtype).is_integer
+        """In any layer."""
+        names = (self._format, *(name for _, name in self.layer_dtypes or ()))
+        return self.is_dynamic and any(name.startswith("int") for name in names)
+
+    @property
+    def _named_layers(self) -> list[int]:
+        """Those with a setting of their own, which is a mistake unless the model has them."""
+        balanced = (layer for layer, heads in enumerate(self.key_balance or ()) if heads)
+        return [*(layer for layer, _ in self.layer_dtypes or ()), *balanced]
 
     @classmethod
     def _dynamic_format(cls, name: str, model_config: PreTrainedConfig | None = None) -> Self:
@@ -147,7 +192,12 @@ class CompressedTensorsQuantizedCacheConfig:
 
     def _schemes(self, layer: int) -> tuple[Scheme, Scheme]:
         """The schemes of one layer's keys and values."""
-        code_type, value_type = self._code_types
+        code_type, value_type = self._code_types(layer)
+        if self.key_balance is not None and self.value_balance is not None:
+            if layer >= len(self.key_balance):
+                raise ValueError(f"The cache config balances no layer {layer}: it was made for another model.")
+            keys, values = self.key_balance[layer] or None, self.value_balance[layer] or None
+            return Scheme(code_type, balance=keys), Scheme(value_type, balance=values)
         if self.key_scales is None or self.value_scales is None:
             return Scheme(code_type), Scheme(value_type)
         if layer >= len(self.key_scales) or not self.key_scales[layer]:
@@ -161,6 +211,22 @@ class CompressedTensorsQuantizedCacheConfig:
         return Scheme(code_type, self.key_scales[layer], key_zeros), Scheme(
             code_type, self.value_scales[layer], value_zeros
         )
+
+    def _check_balance(self) -> None:
+        keys, values = self.key_balance or (), self.value_balance or ()
+        if [len(heads) for heads in keys] != [len(heads) for heads in values]:
+            raise ValueError("`key_balance` and `value_balance` must cover the same layers and heads.")
+        balanced = [layer for layer, heads in enumerate(keys) if heads]
+        if not self.is_dynamic or not all(self._code_types(layer)[0].is_integer for layer in balanced):
+            raise ValueError("Only integer formats with dynamic scales can be balanced.")
+        attending = [
+            layer for layer, spec in enumerate(self.layers or ()) if spec.has_attention and not spec.is_cross_attention
+        ]
+        if self.layers is not None and balanced != attending:
+            raise ValueError(
+                f"The cache config balances {len(balanced)} layers, but the model has {len(attending)} that attend, or "
+                "has them elsewhere: it was made for another model."
+            )
 
     def _check_side(self, side: str, scales: PerLayer | None, zero_points: PerLayer | None) -> None:
         for layer, row in enumerate(scales or ()):
@@ -181,6 +247,48 @@ def _as_per_layer(name: str, rows: Any) -> PerLayer | None:
         return None if rows is None else tuple(tuple(float(number) for number in row) for row in rows)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must hold one list of numbers per layer: {error}") from error
+
+
+def _code_types_named(name: str) -> tuple[CodeType, CodeType]:
+    key_name, _, value_name = name.partition("/") if isinstance(name, str) else (name, "", "")
+    keys, values = (code_type_named(each, LAYER_TYPES) for each in (key_name, value_name or key_name))
+    if keys != values and not (keys.is_integer and values.is_integer):
+        raise ValueError(_MIXED_SIDES)
+    return keys, values
+
+
+def _as_layer_dtypes(given: Any, layers: tuple[LayerSpec, ...] | None) -> LayerDtypes:
+    """Sorted pairs. Once the model's layers are known, negative indices are counted from their end."""
+    try:  # JSON turns a dict's keys into strings.
+        pairs = [
+            (int(index) if isinstance(index, str) else operator.index(index), name)
+            for index, name in dict(given).items()
+        ]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f'`layer_dtypes` must map layer indices to formats, as in {{0: "int8"}}: {error}') from error
+    formats: dict[int, str] = {}
+    for index, name in pairs:
+        _code_types_named(name)
+        if layers is not None:
+            if not -len(layers) <= index < len(layers):
+                raise ValueError(f"`layer_dtypes` names layer {index}, but the model has {len(layers)} layers.")
+            if not layers[index].has_attention:
+                raise ValueError(f"`layer_dtypes` names layer {index}, which keeps no keys and values of its own.")
+            index %= len(layers)
+        if formats.setdefault(index, name) != name:
+            raise ValueError(f"`layer_dtypes` gives layer {index} two formats: {formats[index]} and {name}.")
+    return tuple(sorted(formats.items()))
+
+
+def _as_balance(name: str, layers: Any) -> Balance:
+    try:
+        balance = tuple(tuple(tuple(map(float, head)) for head in heads) for heads in layers)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` must hold one number for each layer, head and channel: {error}") from error
+    for layer, heads in enumerate(balance):
+        if len(set(map(len, heads))) > 1 or not all(1e-3 <= factor <= 1e3 for head in heads for factor in head):
+            raise ValueError(f"`{name}[{layer}]` must hold heads of one width, with factors from 0.001 to 1,000.")
+    return balance
 
 
 def _as_layer_specs(rows: Any) -> tuple[LayerSpec, ...] | None:

@@ -64,7 +64,9 @@ E5M2 = CodeType("fp8_e5m2", torch.float8_e5m2, 8, -57344.0, 57344.0, exponent_bi
 E4M3_FNUZ = CodeType("fp8_fnuz", torch.float8_e4m3fnuz, 8, -224.0, 224.0, exponent_bits=4, exponent_bias=8)
 
 CODE_TYPES = {code_type.name: code_type for code_type in (INT8, E4M3, E5M2, INT4)}  # These take static scales too.
-STORED_TYPES = CODE_TYPES | {code_type.name: code_type for code_type in (INT5, INT3, INT2, E4M3_FNUZ)}
+DYNAMIC_TYPES = CODE_TYPES | {code_type.name: code_type for code_type in (INT3, INT2)}
+LAYER_TYPES = DYNAMIC_TYPES | {INT5.name: INT5}  # Balancing needs a step between 4 and 8 bits.
+STORED_TYPES = LAYER_TYPES | {E4M3_FNUZ.name: E4M3_FNUZ}
 
 
 @torch.compiler.assume_constant_result
@@ -75,10 +77,12 @@ def uses_fnuz(device: torch.device) -> bool:
     return torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx94")
 
 
-def code_type_named(name: str) -> CodeType:
-    if not isinstance(name, str) or name not in CODE_TYPES:
-        raise ValueError(f"Unknown cache dtype {name!r}. Choose one of: {', '.join(CODE_TYPES)}.")
-    return CODE_TYPES[name]
+def code_type_named(name: str, choices: dict[str, CodeType] = DYNAMIC_TYPES) -> CodeType:
+    if isinstance(name, str) and name in choices:
+        return choices[name]
+    if choices is CODE_TYPES and isinstance(name, str) and name in DYNAMIC_TYPES:
+        raise ValueError(f"{name} needs dynamic scales. Static ones are for: {', '.join(CODE_TYPES)}.")
+    raise ValueError(f"Unknown cache dtype {name!r}. Choose one of: {', '.join(choices)}.")
 
 
 @dataclass(frozen=True)

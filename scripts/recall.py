@@ -30,6 +30,9 @@ FORMATS = {
     "int8": Config.dynamic("int8"),
     "int8/int4": Config.dynamic("int8", value_dtype="int4"),
     "int4": Config.dynamic("int4"),
+    "int3": Config.dynamic("int3"),
+    "int2": Config.dynamic("int2"),
+    "fp8": Config.dynamic("fp8"),
 }
 _FILLER = [
     ["The baker", "A sailor", "My neighbour", "The teacher", "An old friend", "The gardener"],
@@ -60,10 +63,12 @@ def found_facts(tokens: int, prompts: int, formats: list[str]) -> dict[str, set[
     for seed in range(prompts):
         text, codes = planted(tokens, seed)
         prompt = tokenizer(text, return_tensors="pt").input_ids
+        model(prompt, past_key_values=(exact := DynamicCache()), logits_to_keep=1)
         for name in formats:
-            config = FORMATS[name]
+            config = FORMATS[name] if name in FORMATS else Config.from_pretrained(name)
             cache = DynamicCache() if config is None else CompressedTensorsCache(config)
-            model(prompt, past_key_values=cache, logits_to_keep=1)
+            for index, layer in enumerate(exact.layers):  # A prompt sees its exact states, whatever the cache.
+                cache.update(layer.keys, layer.values, index)
             for fact, code in codes.items():
                 # The question comes after the prefill, so that it too reads the cache. Greedy decoding gives the code
                 # exactly if each of its tokens is the likeliest after those before it.
@@ -80,8 +85,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument("--prompts", type=int, default=2)
+    parser.add_argument("--config", action="append", default=[], metavar="FOLDER", help="a saved config to add")
     arguments = parser.parse_args()
-    results = found_facts(arguments.tokens, arguments.prompts, list(FORMATS))
+    results = found_facts(arguments.tokens, arguments.prompts, [*FORMATS, *arguments.config])
     for name, facts in results.items():
         lost = len(results["unquantized"] - facts)
         print(f"{name}: found {len(facts)} of {arguments.prompts * len(FACTS)}; lost {lost} that unquantized found")

@@ -33,15 +33,15 @@ def test_version_1_is_what_is_read_and_written(tmp_path):
 
 
 def test_a_later_version_is_refused(tmp_path):
-    (tmp_path / "kv_cache_config.json").write_text(json.dumps(STATIC.to_dict() | {"format_version": 2}))
-    with pytest.raises(ValueError, match="`format_version` 2"):
+    (tmp_path / "kv_cache_config.json").write_text(json.dumps(STATIC.to_dict() | {"format_version": 3}))
+    with pytest.raises(ValueError, match="`format_version` 3"):
         Config.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"dtype": "int3"}, "Unknown cache dtype"),
+        ({"dtype": "int7"}, "Unknown cache dtype"),
         ({"backend": "quanto"}, "`backend` must be"),
         ({"bits": 8}, "Unknown cache config keys"),
         ({"key_scales": [[0.0, 1.0], []]}, r"`key_scales\[0\]` must be positive"),

@@ -12,7 +12,7 @@ KERNEL_LAYERS = ["formats", "ops", "storage"]
 LAYERS = [
     *KERNEL_LAYERS,
     *("_compat", "layer_specs", "checkpoint", "config", "cache", "integration", "linears", "serving"),
-    *("texts", "calibration", "evaluation", "bench", "__init__", "cli", "__main__"),
+    *("texts", "evaluation", "calibration", "bench", "__init__", "cli", "__main__"),
 ]
 
 

@@ -192,6 +192,18 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
                 for layer in changed:
                     layer.crop(lengths.get(layer, 0) - layer.length())
             raise
+        if not any(lengths.values()):
+            self._check_named_layers()
+
+    def _check_named_layers(self) -> None:
+        """The first step shows the model's depth, which the config may not have known."""
+        used = [index for index, layer in enumerate(self.layers) if getattr(layer, "is_initialized", False)]
+        if used and (deepest := max(self.config._named_layers, default=0)) > used[-1]:
+            self.reset()
+            raise ValueError(
+                f"The cache config has settings for layer {deepest}, but the model's last layer with keys is "
+                f"{used[-1]}: it was made for another model."
+            )
 
     def _check_whole(self) -> None:
         if self._is_torn:
@@ -284,6 +296,11 @@ def _check_options(config: object, max_cache_len: object, fused_attention: objec
         raise ValueError(
             f"`config` must be a CompressedTensorsQuantizedCacheConfig, got {type(config).__name__}. "
             "Build one with its `dynamic()` or `from_pretrained()`."
+        )
+    if min(config._named_layers, default=0) < 0:
+        raise ValueError(
+            "A negative index in `layer_dtypes` needs the model's depth. Build the config with `model_config`, or "
+            "pass it to `generate` as `cache_config`."
         )
     if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
         raise ValueError(f"`max_cache_len` must be a positive integer or None, got {max_cache_len!r}.")

@@ -10,14 +10,16 @@ from ..formats import Scheme
 
 def for_own_heads(scheme: Scheme, heads: int) -> Scheme:
     """The scheme of the `heads` KV heads that this rank holds. One that fits no sharding is left to be refused."""
-    if scheme.scales is None or len(scheme.scales) <= heads or len(scheme.scales) % heads:
+    all_heads = len(scheme.scales or scheme.balance or ())
+    if all_heads <= heads or all_heads % heads:
         return scheme
-    (rank, ranks), shards = _tensor_parallel_position(), len(scheme.scales) // heads
+    (rank, ranks), shards = _tensor_parallel_position(), all_heads // heads
     if ranks % shards:
         return scheme
     first = rank // (ranks // shards) * heads  # With more ranks than shards, neighbours hold the same heads.
     own = slice(first, first + heads)
-    return replace(scheme, scales=scheme.scales[own], zero_points=scheme.zero_points and scheme.zero_points[own])
+    per_head = {name: getattr(scheme, name) for name in ("scales", "zero_points", "balance")}
+    return replace(scheme, **{name: rows and rows[own] for name, rows in per_head.items()})
 
 
 @torch.compiler.assume_constant_result

@@ -7,14 +7,15 @@ from tqdm.auto import tqdm
 from transformers import DynamicCache, PreTrainedModel
 
 from ..config import CompressedTensorsQuantizedCacheConfig
-from ..formats import code_type_named
+from ..formats import CODE_TYPES, DYNAMIC_TYPES, code_type_named
 from ..layer_specs import layer_specs
 from ..texts import Feed, Texts, check_positive, measuring, read_texts, token_windows, window_length
+from .balancing import balanced_config, check_balanceable
 from .histogram import Histogram
 from .ranges import least_error, min_max
 from .sampling import sampled_windows
 
-STRATEGIES = ("attn_head", "tensor")
+STRATEGIES = ("attn_head", "tensor", "balanced")
 METHODS = {"minmax": min_max, "mse": least_error}
 SAMPLED_TOKENS = 8192
 
@@ -35,24 +36,28 @@ def calibrate(
     max_tokens: int | None = None,
     progress: bool = True,
 ) -> CompressedTensorsQuantizedCacheConfig:
-    """Fit static scales to the keys and values that `model` caches while it reads `texts`.
+    """Fit static scales to the keys and values that `model` caches while it reads `texts`, or balance a dynamic format.
 
     Args:
         texts: strings, chats (lists of messages) or data set rows, or the path of a `.txt` or `.jsonl` file.
             With None, the model samples 8,192 tokens of its own, or `max_tokens`.
-        dtype: "int8", "fp8" or "fp8_e5m2".
-        strategy: "attn_head" for a scale per KV head, "tensor" for one per layer.
+        dtype: "int8", "int4", "fp8" or "fp8_e5m2". For "balanced": "int8", "int4", "int3" or "int2".
+        strategy: "attn_head" for a scale per KV head, "tensor" for one per layer. "balanced" gives a dynamic config
+            that spends its bits on the channels and layers that matter, as far as held-out tokens show that to help.
         symmetric: False adds zero points.
         method: "minmax" covers every value seen. "mse" takes the range with the least squared error.
         column: the column of a row that holds its text. By default "text", else "messages".
         max_length: a longer text is read as several windows of this many tokens.
-        max_tokens: stop after this many tokens. By default all of `texts` is read.
+        max_tokens: stop after this many tokens. By default all of `texts` is read, or for "balanced" 8,192.
         progress: show a progress bar.
     """
-    code_type = code_type_named(dtype)
     for name, choice, choices in (("strategy", strategy, STRATEGIES), ("method", method, tuple(METHODS))):
         if choice not in choices:
             raise ValueError(f"Unknown {name} {choice!r}. Choose one of: {', '.join(choices)}.")
+    code_type = code_type_named(dtype, DYNAMIC_TYPES if strategy == "balanced" else CODE_TYPES)
+    if strategy == "balanced":
+        check_balanceable(code_type)
+        max_tokens = SAMPLED_TOKENS if max_tokens is None else max_tokens
     check_positive(max_length=max_length, max_tokens=max_tokens)
     histograms: Histograms = {}
     with measuring(model):
@@ -62,6 +67,8 @@ def calibrate(
             windows = sampled_windows(model, tokenizer, length, max_tokens, progress)
         else:
             windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
+        if strategy == "balanced":
+            return balanced_config(model, windows, code_type, length, progress)
         with tqdm(desc="Calibrating", total=max_tokens, unit=" tokens", disable=not progress) as bar:
             for window in windows:
                 feed = Feed(model, window[None])

@@ -6,19 +6,20 @@ from typing import Any
 from .files import OWN_FILE, VLLM_FILE
 from .geometry import Geometry
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+VERSION_2_FIELDS = ("layer_dtypes", "key_balance", "value_balance")  # A file without them is written as version 1.
 
 _VLLM_DTYPES = {"float8_e4m3fn": "fp8", "fp8": "fp8", "fp8_e4m3": "fp8", "float8_e5m2": "fp8_e5m2"}
 
 
 def own_file_content(fields: dict[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION} | fields
+    return {"format_version": FORMAT_VERSION if fields.keys() & VERSION_2_FIELDS else 1} | fields
 
 
 def own_file_fields(content: dict[str, Any]) -> dict[str, Any]:
-    if (version := content.get("format_version")) != FORMAT_VERSION:
+    if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"{OWN_FILE} has `format_version` {version!r}, and this release reads version {FORMAT_VERSION}. "
+            f"{OWN_FILE} has `format_version` {version!r}, and this release reads up to version {FORMAT_VERSION}. "
             "Upgrade hf-quant-cache, or calibrate again."
         )
     return {key: value for key, value in content.items() if key != "format_version"}

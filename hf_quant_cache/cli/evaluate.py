@@ -23,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config",
         action="append",
         default=[],
-        help=f"{', '.join(DYNAMIC_FORMATS)} for dynamic scales; a folder or hub id with static ones; or a simulation "
-        f"of {', '.join(PEERS)}. Repeat it to compare several (default: the model's own scheme, int8 and fp8)",
+        help=f"{', '.join(DYNAMIC_FORMATS)} for dynamic scales; a folder or hub id with a saved config; or a "
+        f"simulation of {', '.join(PEERS)}. Repeat it to compare several "
+        "(default: the model's own scheme, int8 and fp8)",
     )
     parser.add_argument(
         "--prompt-length",

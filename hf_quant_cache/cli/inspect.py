@@ -60,12 +60,12 @@ def _bytes_per_token(files: CheckpointFiles, config: Config) -> dict[str, int] |
     """None for scales that lie in a folder without their model."""
     if (model_config := files.json(MODEL_CONFIG)) is None:
         return None
-    shapes = list(filter(None, read_geometry(files, model_config).shapes))
-    values = sum(shape.heads * (shape.key_width + shape.value_width) for shape in shapes)
+    shapes = {layer: shape for layer, shape in enumerate(read_geometry(files, model_config).shapes) if shape}
+    values = sum(shape.heads * (shape.key_width + shape.value_width) for shape in shapes.values())
     quantized = sum(
         shape.heads * code_type.token_bytes(width, config.is_dynamic)
-        for shape in shapes
-        for code_type, width in zip(config._code_types, (shape.key_width, shape.value_width), strict=True)
+        for layer, shape in shapes.items()
+        for code_type, width in zip(config._code_types(layer), (shape.key_width, shape.value_width), strict=True)
     )
     sections = (model_config, text_section(model_config))
     dtype = next(filter(None, (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))), None)

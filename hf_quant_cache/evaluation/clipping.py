@@ -52,7 +52,7 @@ class StateCounts:
         seen = sum(len(tally.clipped) * tally.width * tally.tokens for tally in tallies)
         extras = sum(len(tally.clipped) * _extra_bytes(tally, self.longest) for tally in tallies) / self.longest
         return {
-            "bytes_per_token": size,
+            "bytes_per_token": round(size + extras),
             "bits_per_value": 8 * (size + extras) / sum(len(tally.clipped) * tally.width for tally in tallies),
             "clipped": sum(int(tally.clipped.sum()) for tally in tallies) / seen,
             "clipped_keys": keys,

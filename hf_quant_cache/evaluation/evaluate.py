@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
 
 from ..cache import CompressedTensorsCache
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
@@ -63,15 +64,27 @@ def evaluate(
     """
     check_positive(max_length=max_length, max_tokens=max_tokens, prompt_length=prompt_length)
     with measuring(model):
-        trials = [_Trial(name, config, model) for name, config in ({BASELINE: None} | _named(configs)).items()]
         length = window_length(model, max_length)
         windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
-        batches = in_batches(windows, max(1, min(_BATCH_WINDOWS, _BATCH_TOKENS // length)))
-        with tqdm(desc="Evaluating", total=max_tokens, unit=" tokens", disable=not progress) as bar:
-            for batch in batches:
-                done = bar.n + batch.numel()
-                _read_windows(Feed(model, batch), trials, prompt_length, bar)
-                bar.update(done - bar.n)  # Tokens that took no step of their own.
+        return compare(model, windows, configs, length, prompt_length, max_tokens, progress)
+
+
+def compare(
+    model: PreTrainedModel,
+    windows: Iterable[Tensor],
+    configs: Configs,
+    length: int,
+    prompt_length: int,
+    total: int | None,
+    progress: bool,
+) -> Report:
+    """`evaluate` on windows `[tokens]` of up to `length`, and `total` tokens in all if that is known."""
+    trials = [_Trial(name, config, model) for name, config in ({BASELINE: None} | _named(configs)).items()]
+    with tqdm(desc="Evaluating", total=total, unit=" tokens", disable=not progress) as bar:
+        for batch in in_batches(windows, max(1, min(_BATCH_WINDOWS, _BATCH_TOKENS // length))):
+            done = bar.n + batch.numel()
+            _read_windows(Feed(model, batch), trials, prompt_length, bar)
+            bar.update(done - bar.n)  # Tokens that took no step of their own.
     if not trials[0].scores.tokens:
         raise ValueError(f"There is nothing to predict: no text is longer than the prompt of {prompt_length} tokens.")
     baseline, *results = (trial.result() for trial in trials)
@@ -118,13 +131,21 @@ class _CountingSimulatedCache(CountingCache, SimulatedCache):
 
 def _read_windows(feed: Feed, trials: list[_Trial], prompt_length: int, bar: tqdm) -> None:
     caches = [trial.new_cache(feed) for trial in trials]
+    prompt: Tensor | None = None  # Its last logits, if other caches can be filled from the baseline's.
     inputs = feed.tokens.shape[1] - 1  # The last token predicts nothing.
     starts = [0, *range(prompt_length, inputs, _STEP_TOKENS)] if inputs >= prompt_length else []
     for start, stop in zip(starts, [*starts[1:], inputs], strict=False):
         reference: Tensor | None = None
         for trial, cache in zip(trials, caches, strict=True):
-            if start == 0:
+            if (
+                start == 0 and prompt is not None
+            ):  # Every cache shows a prompt its exact states, so one pass serves all.
+                logits = prompt
+                for index, layer in enumerate(caches[0].layers):
+                    cache.update(layer.keys, layer.values, index)
+            elif start == 0:
                 logits = feed.logits(cache, slice(0, stop), last_only=True)[:, -1:]
+                prompt = logits if cache is caches[0] and _holds_whole_prompt(cache) else None
             else:
                 steps = (slice(at, min(at + trial.step_tokens, stop)) for at in range(start, stop, trial.step_tokens))
                 logits = torch.cat([feed.logits(cache, step) for step in steps], 1)
@@ -134,6 +155,13 @@ def _read_windows(feed: Feed, trials: list[_Trial], prompt_length: int, bar: tqd
         bar.update(len(feed.tokens) * (stop - start))
     for trial in trials:
         trial.scores.end_windows()
+
+
+def _holds_whole_prompt(cache: Cache) -> bool:
+    """Whether its keys and values are all that the prompt has left."""
+    return isinstance(cache, DynamicCache) and all(
+        type(layer) is DynamicLayer and layer.is_initialized for layer in cache.layers
+    )
 
 
 def _named(configs: Configs) -> dict[str, Format]:
@@ -163,6 +191,8 @@ def default_name(config: Format) -> str:
     if not isinstance(config, Config):
         return config or "unquantized"
     if config.key_scales is None:
-        return f"{config._format} dynamic"
+        return (
+            f"{config._format} {'balanced' if config.key_balance else 'by layer' if config.layer_dtypes else 'dynamic'}"
+        )
     per_head = any(len(row) > 1 for row in config.key_scales)
     return f"{config.dtype} per {'head' if per_head else 'tensor'}{' with zero points' * bool(config.key_zero_points)}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..formats import E4M3_FNUZ, MODEL_DTYPES, Scheme, code_type_named
+from ..formats import CODE_TYPES, DYNAMIC_TYPES, E4M3_FNUZ, MODEL_DTYPES, Scheme, code_type_named
 from . import dispatch
 from .allocation import allocate
 from .arguments import NO_WINDOW, Context, Scoring
@@ -16,7 +16,7 @@ Scales = float | Sequence[float] | Tensor
 
 
 class PagePool:
-    """One layer's keys and values as 8-bit or 4-bit codes in pages. You decide which sequence owns which page.
+    """One layer's keys and values as codes of 8 bits or fewer in pages. You decide which sequence owns which page.
 
     No method waits for the device, so all can be captured in a CUDA graph. Use a pool from one stream at a time.
 
@@ -24,7 +24,7 @@ class PagePool:
         pages: how many there are. Token `t` of page `p` has the slot `p * page_tokens + t`.
         page_tokens: a multiple of 16.
         kv_heads, head_dim: of the keys and of the values.
-        codes: `"int8"`, `"int4"`, `"fp8"` (e4m3) or `"fp8_e5m2"`.
+        codes: `"int8"`, `"int4"`, `"fp8"` (e4m3) or `"fp8_e5m2"`; without static scales also `"int3"` or `"int2"`.
         dtype: of the states that go in and come out: float32, bfloat16 or float16.
         key_scales, value_scales: static scales, one per KV head or one in all. Without them, each token and head
             gets a scale of its own, stored in its page.
@@ -47,8 +47,9 @@ class PagePool:
         for name, size in sizes.items():
             if type(size) is not int or size < 1:
                 raise ValueError(f"`{name}` must be a positive integer, got {size!r}.")
-        keys = Scheme(code_type_named(codes), _static_scales("key_scales", key_scales, kv_heads))
-        values = Scheme(code_type_named(codes), _static_scales("value_scales", value_scales, kv_heads))
+        code_type = code_type_named(codes, DYNAMIC_TYPES if key_scales is value_scales is None else CODE_TYPES)
+        keys = Scheme(code_type, _static_scales("key_scales", key_scales, kv_heads))
+        values = Scheme(code_type, _static_scales("value_scales", value_scales, kv_heads))
         like = torch.empty(1, kv_heads, 0, head_dim, dtype=dtype, device=device)
         self._store = allocate((keys, values), like, like, pages, page_tokens)
 

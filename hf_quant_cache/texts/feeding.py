@@ -55,11 +55,18 @@ class Feed:
             return cache
         return EncoderDecoderCache(cache, DynamicCache() if cross_attention is None else cross_attention)
 
-    def logits(self, cache: Cache, positions: slice, last_only: bool = False) -> Tensor:
-        """`[batch, positions, vocabulary]`. The cache must hold the tokens before `positions`."""
+    def logits(self, cache: Cache, positions: slice, last_only: bool = False, offset: int = 0) -> Tensor:
+        """`[batch, positions, vocabulary]`. The cache must hold the tokens before `positions`.
+
+        `offset` moves the window along a rotary embedding. Models without one ignore it.
+        """
         model = self._model
         name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
         inputs = self._inputs | {name: self.tokens[:, positions], cache_argument_of(model): cache}
-        if last_only and "logits_to_keep" in inspect.signature(model.forward).parameters:
+        parameters = inspect.signature(model.forward).parameters
+        is_rotary = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) is not None
+        if offset and is_rotary and "position_ids" in parameters:
+            inputs["position_ids"] = (offset + torch.arange(self.tokens.shape[1], device=model.device))[None, positions]
+        if last_only and "logits_to_keep" in parameters:
             inputs["logits_to_keep"] = 1
         return model(**inputs).logits

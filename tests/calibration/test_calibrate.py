@@ -124,7 +124,8 @@ def test_progress_bar(capsys):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"dtype": "int3"}, "Unknown cache dtype"),
+        ({"dtype": "int7"}, "Unknown cache dtype"),
+        ({"dtype": "int3"}, "needs dynamic scales"),
         ({"strategy": "token"}, "Unknown strategy"),
         ({"method": "best"}, "Unknown method"),
         ({"max_tokens": 0}, "`max_tokens` must be"),

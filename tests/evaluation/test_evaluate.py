@@ -109,11 +109,9 @@ def test_bytes_per_token_are_those_that_a_cache_uses():
     configs = [INT8, fitted(model)]
     report = evaluated(model, configs)
     for config, result in zip(configs, report.results, strict=True):
-        cache = CompressedTensorsCache(config)
-        model(ids_of(TEXTS[0]), **{CACHE_ARGUMENT: cache})
         model(ids_of(TEXTS[0])[:, :-1], **{CACHE_ARGUMENT: (shorter := CompressedTensorsCache(config))})
-        assert result.bytes_per_token == cache.stats().used_bytes - shorter.stats().used_bytes
-        # Exact tokens count too, spread over the longest window.
+        # Centres and exact tokens count too, spread over the longest window.
+        assert result.bytes_per_token == round(shorter.stats().used_bytes / 39)
         assert result.bits_per_value == pytest.approx(
             16 * shorter.stats().used_bytes / 39 / report.baseline.bytes_per_token
         )

@@ -45,7 +45,7 @@ def test_a_saved_generation_config_keeps_the_cache(tmp_path):
     ("settings", "options", "message"),
     [
         (OURS | {"nbits": 4}, {}, r"\['nbits'\].*valid keys.*fused_attention"),
-        (OURS | {"dtype": "int3"}, {}, "int8, fp8, fp8_e5m2"),
+        (OURS | {"dtype": "int7"}, {}, "int8, fp8, fp8_e5m2"),
         (OURS | {"max_cache_len": 0}, {}, "positive integer"),
         (OURS | {"max_cache_len": "64"}, {}, "positive integer"),
         (OURS | {"fused_attention": "no"}, {}, "True or False"),

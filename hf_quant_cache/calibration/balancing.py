@@ -1,0 +1,132 @@
+"""Shares a dynamic format's bits out among channels and layers, and keeps what helps on held-out tokens."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from ..evaluation.evaluate import compare
+from ..formats import INT2, INT3, INT4, INT5, INT8, CodeType
+from .sensitivity import Channels, measure_channels
+
+MIN_WINDOW = 64  # Most tokens of a shorter one are exact.
+_HELD_OUT_EVERY = 4
+_MIN_GAIN = 0.1  # A smaller one may be chance.
+_MAX_FACTOR = 8.0
+_LADDER = (INT2, INT3, INT4, INT5, INT8)
+
+Measured = Mapping[tuple[int, int], Channels]
+
+logger = logging.getLogger(__name__)
+
+
+def check_balanceable(code_type: CodeType) -> None:
+    if not code_type.is_integer:
+        raise ValueError(f"The strategy 'balanced' needs an integer dtype, such as int4 or int3, not {code_type.name}.")
+
+
+def balanced_config(
+    model: PreTrainedModel, windows: Iterable[Tensor], code_type: CodeType, length: int, progress: bool
+) -> Config:
+    packed = _packed(windows, length)
+    if len(packed) < 2:
+        raise ValueError(
+            f"Balancing needs at least two windows of {MIN_WINDOW} tokens or more, and the texts give {len(packed)}. "
+            "Pass a few thousand tokens."
+        )
+    held_out = packed[1::_HELD_OUT_EVERY]
+    measured = measure_channels(
+        model, [window for i, window in enumerate(packed) if i % _HELD_OUT_EVERY != 1], progress
+    )
+
+    plain = Config.dynamic(code_type.name, model.config)
+    candidates = {"neither": plain, "channels": replace(plain, **_balance(measured, plain))}
+    if layer_dtypes := _layer_dtypes(measured, plain, code_type):
+        candidates["channels and layers"] = replace(candidates["channels"], layer_dtypes=layer_dtypes)
+    shortest = min(map(len, held_out))  # Windows of one length share their steps.
+    prompt = shortest // (4 if model.config.is_encoder_decoder else 2)
+    report = compare(model, [window[:shortest] for window in held_out], candidates, length, prompt, None, progress)
+
+    best = "neither"
+    for name in candidates:
+        best = name if report[name].kl < (1 - _MIN_GAIN) * report[best].kl else best
+    figures = ", ".join(f"{name} {report[name].kl:.3g}" for name in candidates)
+    summary = (
+        f"KL on {report.tokens:,} held-out tokens of {code_type.name}, by what is balanced: {figures}. Kept: {best}."
+    )
+    logger.info(summary)
+    if best == "neither":
+        warnings.warn(f"Balancing did not help this model, so the config is the plain one. {summary}", stacklevel=3)
+    elif progress:
+        print(summary, file=sys.stderr)
+    return candidates[best]
+
+
+def _packed(windows: Iterable[Tensor], length: int) -> list[Tensor]:
+    """Short texts share a window, since alone they would never leave the exact tokens."""
+    packed: list[Tensor] = []
+    for window in windows:
+        if packed and len(packed[-1]) < max(length // 2, MIN_WINDOW):
+            packed[-1] = torch.cat([packed[-1], window])[:length]
+        else:
+            packed.append(window)
+    return [window for window in packed if len(window) >= max(length // 4, MIN_WINDOW)]
+
+
+def _factors(channels: Channels) -> Tensor:
+    """After the rotation, all channels get the same error. These factors make it cost the least."""
+    weight, variance = (part + 1e-4 * part.mean(1, keepdim=True) + 1e-30 for part in map(Tensor.double, channels))
+    logarithms = (weight / variance).log() / 4
+    return (logarithms - logarithms.mean(1, keepdim=True)).exp().clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
+
+
+def _balance(measured: Measured, plain: Config) -> dict[str, Any]:
+    layers = range(len(plain.layers or ()))
+    return {
+        name: tuple(
+            _factors(measured[layer, side]).round(decimals=3).tolist() if (layer, side) in measured else ()
+            for layer in layers
+        )
+        for side, name in enumerate(("key_balance", "value_balance"))
+    }
+
+
+def _layer_dtypes(measured: Measured, plain: Config, code_type: CodeType) -> tuple[tuple[int, str], ...]:
+    """Layers with the same window share a budget, so that the total is the same at every length."""
+    assert plain.layers is not None
+    chosen: dict[tuple[int, int], CodeType] = {}
+    for window in {plain.layers[layer].window for layer, _ in measured}:
+        chosen |= _share_out(
+            {place: each for place, each in measured.items() if plain.layers[place[0]].window == window}, code_type
+        )
+    pairs = {layer: (chosen[layer, 0], chosen[layer, 1]) for layer, _ in measured}
+    return tuple(
+        (layer, keys.name if keys == values else f"{keys.name}/{values.name}")
+        for layer, (keys, values) in pairs.items()
+        if (keys, values) != (code_type, code_type)
+    )
+
+
+def _share_out(measured: Measured, code_type: CodeType) -> dict[tuple[int, int], CodeType]:
+    """From the fewest bits up, each goes where it saves the most KL. A bit divides the squared error by four."""
+    upgrades = []
+    for place, channels in measured.items():
+        factors = _factors(channels)
+        cost = float(((channels.weight / factors**2).sum(1) * (channels.variance * factors**2).mean(1)).sum())
+        for lower, higher in pairwise(_LADDER):
+            bits = (higher.bits - lower.bits) * channels.weight.numel()
+            upgrades.append((cost * (4.0**-lower.bits - 4.0**-higher.bits) / bits, place, lower, higher, bits))
+    chosen = dict.fromkeys(measured, _LADDER[0])
+    budget = sum((code_type.bits - _LADDER[0].bits) * channels.weight.numel() for channels in measured.values())
+    for _, place, lower, higher, bits in sorted(upgrades, key=lambda upgrade: (-upgrade[0], upgrade[2].bits)):
+        if chosen[place] == lower and bits <= budget:
+            chosen[place], budget = higher, budget - bits
+    return chosen
