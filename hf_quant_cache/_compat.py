@@ -17,6 +17,11 @@ CROP_TAKES_ABSOLUTE_LENGTH = hasattr(cache_utils.DynamicLayer.crop, "__wrapped__
 # The paged cache that we extend. Earlier releases have another, or have not been tried.
 HAS_CONTINUOUS_BATCHING = Version(transformers.__version__).release >= (5, 27)
 
+# The classes that keep a sparse model's index. Earlier releases have other ones, whose models we refuse.
+DynamicCompressedLayer: Any = getattr(cache_utils, "DynamicCompressedLayer", type("Absent", (), {}))
+StaticCompressedLayer: Any = getattr(cache_utils, "StaticCompressedLayer", DynamicCompressedLayer)
+HAS_INDEXED_LAYERS = hasattr(cache_utils, "DynamicCompressedLayer")
+
 
 def require_continuous_batching() -> None:
     if not HAS_CONTINUOUS_BATCHING:

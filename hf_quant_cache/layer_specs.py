@@ -5,7 +5,7 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, CacheLayerMixin
 
-from ._compat import layer_types_and_kwargs
+from ._compat import HAS_INDEXED_LAYERS, layer_types_and_kwargs
 
 _WINDOWED_KINDS = {"sliding_attention", "chunked_attention", "hybrid_sliding"}
 _HYBRID_KINDS = {"hybrid", "hybrid_sliding"}
@@ -19,12 +19,17 @@ class LayerSpec(NamedTuple):
 
     @property
     def has_attention(self) -> bool:
-        return self.kind in _ATTENTION_KINDS
+        return self.kind in _ATTENTION_KINDS or self.is_indexed
 
     @property
     def is_cross_attention(self) -> bool:
         """Whether the layer holds an image's states, whose number has nothing to do with the text's length."""
         return self.kind == "cross_attention"
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether the layer keeps the index of sparse attention beside its keys and values."""
+        return HAS_INDEXED_LAYERS and self.kind == "indexed_attention"
 
     @property
     def is_hybrid(self) -> bool:
@@ -39,7 +44,7 @@ class LayerSpec(NamedTuple):
     @property
     def has_other_states(self) -> bool:
         """Whether a layer for keys and values alone would not do."""
-        return self.is_hybrid or self.kind in ("conv", "linear_attention", "indexed_attention")
+        return self.is_hybrid or self.is_indexed or self.kind in ("conv", "linear_attention")
 
     def stock_layer_class(self) -> type:
         """transformers' own class, for a layer that has no keys and values to quantize."""

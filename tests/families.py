@@ -29,6 +29,12 @@ _SHARED_KV = {
     "vocab_size_per_layer_input": VOCABULARY,
     "hidden_size_per_layer_input": 8,
 }
+_LATENT = (
+    _SIZES
+    | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 16, "kv_lora_rank": 512}
+    | {"qk_rope_head_dim": 64, "qk_nope_head_dim": 16, "v_head_dim": 16}
+)
+_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 _ENCODER_DECODER = {"vocab_size": VOCABULARY, "d_model": 64, "pad_token_id": 0, "decoder_start_token_id": 1}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -52,23 +58,19 @@ FAMILIES = {
     ),
     "Gemma 4": ("gemma4_text", _GQA | _MIXED | _SHARED_KV | {"head_dim": 256, "global_head_dim": 512}),
     "gpt-oss": ("gpt_oss", _GQA | _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
-    "DeepSeek V3": (
-        "deepseek_v3",
-        _SIZES
-        | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 16, "kv_lora_rank": 512}
-        | {"qk_rope_head_dim": 64, "qk_nope_head_dim": 16, "v_head_dim": 16},
-    ),
+    "DeepSeek V3": ("deepseek_v3", _LATENT),
     "Qwen 3.5": (
         "qwen3_5_text",
-        _GQA
-        | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
-        | {
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-        },
+        _GQA | _LINEAR | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
     ),
+    "Qwen 4": (
+        "qwen4_text",
+        _GQA
+        | _LINEAR
+        | {"head_dim": 256, "layer_types": ["linear_attention", "indexed_attention"]}
+        | {"indexer_n_heads": 4, "indexer_budget": 48},
+    ),
+    "DeepSeek V3.2": ("deepseek_v32", _LATENT | {"index_n_heads": 32, "index_topk": 48}),
     "Falcon-H1": (
         "falcon_h1",
         _GQA | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8},

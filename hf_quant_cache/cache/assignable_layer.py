@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import ops
 from ..storage.records import replaced
+from . import latents
 from .history import History, Ledger
 from .stored_layer import StoredLayer
 
@@ -14,7 +15,7 @@ class AssignableLayer(StoredLayer):
 
     @property
     def keys(self) -> Tensor | None:
-        return self._states(0)
+        return self._unfolded(0)
 
     @keys.setter
     def keys(self, states: Tensor | None) -> None:
@@ -22,11 +23,17 @@ class AssignableLayer(StoredLayer):
 
     @property
     def values(self) -> Tensor | None:
-        return self._states(1)
+        return self._unfolded(1)
 
     @values.setter
     def values(self, states: Tensor | None) -> None:
         self._assign(1, states)
+
+    def _unfolded(self, side: int) -> Tensor | None:
+        states = self._states(side)
+        if states is None or self.latent_widths is None:
+            return states
+        return latents.unfold(states, self.latent_widths[side])
 
     def _states(self, side: int) -> Tensor | None:
         if side in self._assigned:
@@ -53,7 +60,7 @@ class AssignableLayer(StoredLayer):
             return
         if not isinstance(states, Tensor) or states.ndim != 4:
             raise ValueError("A layer's keys and values must be tensors of shape [batch, heads, tokens, dim].")
-        self._assigned[side] = states.clone()
+        self._assigned[side] = (latents.fold(states, self.latent_widths) if self.latent_widths else states).clone()
         if len(self._assigned) == 2:
             self._settle()
 

@@ -18,6 +18,7 @@ from ..layer_specs import LayerSpec
 from ..ops.tokens import live_slots, read_tokens
 from . import cache_file
 from .hybrid import HybridLayer, select_linear_states
+from .indexed import IndexedLayer, indexed_layer
 from .layer import QuantizedLayer
 
 
@@ -183,7 +184,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             yield
         except BaseException:
             changed = [layer for layer in self._quantized_layers() if layer.length() > lengths.get(layer, 0)]
-            has_states = any(isinstance(layer, LinearAttentionLayer) for layer in self.layers)
+            has_states = any(isinstance(layer, LinearAttentionLayer | IndexedLayer) for layer in self.layers)
             if lengths and not any(lengths.values()):
                 self.reset()
             elif has_states or not all(layer.can_crop_to(lengths.get(layer, 0)) for layer in changed):
@@ -209,7 +210,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         if self._is_torn:
             raise ValueError(
                 "A step on this cache was interrupted between two layers, and cannot be taken back: the model keeps "
-                "linear-attention states, or the step was longer than its sliding window. Call `reset()`."
+                "linear-attention states or an index, or the step was longer than its sliding window. Call `reset()`."
             )
 
     def _announce_step(self, tokens: int, find_padding: Callable[[int], Sequence[int] | None]) -> None:
@@ -261,7 +262,13 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         schemes = partial(self.config._schemes, len(self.layers))
         max_cache_len = None if spec.is_cross_attention else self._max_cache_len
         arguments = schemes, spec.window, max_cache_len, self._fused_attention, self.offloading
-        layer = HybridLayer(*arguments, number_of_states=spec.states) if spec.is_hybrid else QuantizedLayer(*arguments)
+        layer: QuantizedLayer
+        if spec.is_hybrid:
+            layer = HybridLayer(*arguments, number_of_states=spec.states)
+        elif spec.is_indexed:
+            layer = indexed_layer(arguments, is_fixed=max_cache_len is not None)
+        else:
+            layer = QuantizedLayer(*arguments)
         if self._padding is not None:
             layer.skip_padding(self._padding)
         layer.is_cross_attention = self._is_cross_attention or spec.is_cross_attention

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +19,8 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..config import CompressedTensorsQuantizedCacheConfig
 from ..ops.arguments import NO_WINDOW
-from . import saved_layer
+from . import latents, saved_layer
+from .indexed import INDEX_STATES, IndexedLayer
 from .layer import QuantizedLayer
 
 FORMAT = "hf-quant-cache"
@@ -42,8 +44,14 @@ def write(
         description: dict[str, Any] = {}
         if isinstance(layer, QuantizedLayer) and layer.length():
             description, own = saved_layer.describe(layer)
+            description |= {"latent_widths": layer.latent_widths} if layer.latent_widths else {}
             for name, tensor in own.items():  # Copies, since safetensors refuses views of one another.
                 tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True).contiguous()
+        if isinstance(layer, IndexedLayer) and description:
+            description["index"] = {kind: list(getattr(layer, kind)) for kind in INDEX_STATES}
+            for kind in INDEX_STATES:
+                for name, tensor in getattr(layer, kind).items():
+                    tensors[f"layers.{index}.{kind}.{name}"] = tensor.detach().to("cpu", copy=True).contiguous()
         if isinstance(layer, LinearAttentionLayer):
             description["linear"] = {
                 "length": int(getattr(layer, "cumulative_length_linear", 0)),
@@ -133,11 +141,27 @@ class SavedCache:
         for index, (layer, description) in enumerate(zip(layers, self._layers, strict=True)):
             if "length" in description:
                 saved_layer.restore(layer, description, partial(self._read, index, device), self._version)
+            if "latent_widths" in description:
+                layer.latent_widths = tuple(map(operator.index, description["latent_widths"]))
+                if not latents.needs_folding(layer.latent_widths):
+                    raise ValueError(f"layer {index} has latent widths that are never folded")
+            if isinstance(layer, IndexedLayer) and description:
+                self._restore_index(index, layer, description["index"], device)
             if "linear" in description:
                 self._restore_linear(f"layers.{index}", layer, description["linear"], device)
 
     def _read(self, layer: int, device: torch.device, name: str) -> Tensor:
         return self._tensors.get_tensor(f"layers.{layer}.{name}").to(device)
+
+    def _restore_index(
+        self, index: int, layer: IndexedLayer, names: dict[str, list[str]], device: torch.device
+    ) -> None:
+        for kind in INDEX_STATES:
+            for name in names[kind]:
+                tensor = self._read(index, device, f"{kind}.{name}")
+                if tensor.ndim != 3 or layer.sequences is None or len(tensor) != layer.sequences.batch:
+                    raise ValueError(f"the index of layer {index} does not fit its keys")
+                getattr(layer, kind)[name] = tensor.clone()  # It is written in place, and may map the file.
 
     def _restore_linear(
         self, prefix: str, layer: LinearAttentionLayer, description: dict[str, Any], device: torch.device

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..ops.arguments import Pair
 from ..storage import FixedSequences, window_start
+from . import latents
 from .assignable_layer import AssignableLayer
 from .step import take_step
 from .stored_layer import is_in_graph
@@ -60,6 +61,11 @@ class QuantizedLayer(AssignableLayer):
 
         A prompt or a long step sees its own tokens as they are, or with `round_trip` quantized and dequantized.
         """
+        if widths := latents.widths_to_fold(key_states, value_states):
+            folded = latents.fold(key_states, widths), latents.fold(value_states, widths)
+            keys, values = self.update(*folded, round_trip=round_trip)
+            self.latent_widths = widths
+            return latents.unfold(keys, widths[0]), latents.unfold(values, widths[1])
         if self.max_cache_len is None and torch.compiler.is_compiling():  # Its length would recompile every step.
             return _update_outside_graph(self, key_states, value_states, round_trip)
         return self._update(key_states, value_states, round_trip)

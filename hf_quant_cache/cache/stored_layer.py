@@ -14,6 +14,7 @@ from .._compat import CROP_TAKES_ABSOLUTE_LENGTH
 from ..formats import Scheme
 from ..storage import PAGE_TOKENS, FixedSequences, Sequences, window_start
 from .history import Ledger
+from .latents import Widths
 from .sharding import for_own_heads
 
 _HOST = torch.device("cpu")
@@ -40,6 +41,7 @@ class StoredLayer(CacheLayerMixin):
         if window is not None:
             self.sliding_window = window
         self.record_past = self.is_cross_attention = False
+        self.latent_widths: Widths | None = None  # Set if the states are folded into several heads.
         self.ledger = Ledger()
         self.sequences: Sequences | None = None
         self.gradient_source: Tensor | None = None  # Set once states that need a gradient have been stored.
@@ -130,6 +132,7 @@ class StoredLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self._assigned, self.gradient_source, self._recorded_from, self._padding = {}, None, 0, None
+        self.latent_widths = None
         self.ledger.commit()
         self.ledger.changes += 1
         if isinstance(self.sequences, FixedSequences):

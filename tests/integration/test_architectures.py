@@ -18,7 +18,7 @@ KINDS = {
     "Mistral": ({"head_dim": 128}, "fused", 0.007, 0.087),
     "Gemma 2": ({"head_dim": 256, "query_pre_attn_scalar": 256}, "fused", 0.0027, 0.041),
     "Gemma 3n": ({"head_dim": 256}, "fused", 0.0034, 0.044),
-    "Gemma 4": ({}, "fused", 0.0062, 0.099),
+    "Gemma 4": ({}, "fused", 0.0087, 0.099),
     "gpt-oss": ({"head_dim": 64}, "fused", 0.0063, 0.11),
     "Qwen 3.5": ({"head_dim": 256}, "fused", 0.0012, 0.02),
     "Falcon-H1": ({"head_dim": 128}, "fused", 0.0061, 0.11),
