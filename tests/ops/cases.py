@@ -143,10 +143,17 @@ def exact_attention(query, keys, values, mask=None, scale=None, softcap=None, si
     return (weights @ values).transpose(1, 2)
 
 
-def assert_rows_close(actual, expected, backend):
+def has_byte_weights(store, context):
+    """Whether the C kernels may round queries or probabilities to one byte."""
+    is_narrow = min(side.code_type.bits for side in store.layout.sides) < 8
+    return store.backend == "cpu" and is_narrow and context.exact is not None and context.window >= 1024
+
+
+def assert_rows_close(actual, expected, backend, byte_weights=False):
     """Each output row by itself, so that a head with small values cannot hide behind one with large ones."""
     # Triton multiplies in float16, the C kernels in int16; then the output is rounded to its dtype.
     tolerance = {"reference": 1e-4, "cpu": 1e-3, "triton": 6e-3}[backend.name] + torch.finfo(actual.dtype).eps
+    tolerance += 0.018 * byte_weights
     assert actual.shape == expected.shape
     error = (actual.cpu().double() - expected).norm(dim=-1)
     floor = 0.1 * expected.norm(dim=-1).amax(dim=(0, 1), keepdim=True)  # A row may cancel to nearly nothing.

@@ -5,9 +5,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_quant_cache import ops
+from hf_quant_cache import formats, ops
 
-from .cases import CODES, NARROW_CODES, Case, assert_rows_close, cases, exact_attention, examples_for, expected_states
+from .cases import (
+    CODES,
+    NARROW_CODES,
+    Case,
+    assert_rows_close,
+    cases,
+    exact_attention,
+    examples_for,
+    expected_states,
+    has_byte_weights,
+)
 
 
 def make_query(case, group=3, steps=1):
@@ -27,7 +37,9 @@ def attend(backend, store, context, query, new=None, own=None, scale=None, softc
 def check(backend, store, context, exact, query, mask=None, **options):
     output = attend(backend, store, context, query, mask=mask, **options)
     assert output.dtype == query.dtype
-    assert_rows_close(output, exact_attention(query, *exact, mask, **options), backend)
+    assert_rows_close(
+        output, exact_attention(query, *exact, mask, **options), backend, has_byte_weights(store, context)
+    )
     return output
 
 
@@ -134,6 +146,20 @@ def test_long_context_in_several_splits(backend, code, scales):
     mask = torch.arange(case.tokens).view(1, 1, 1, -1) > case.tokens * 0.6  # Whole splits see nothing.
     for chosen in (None, mask):
         check(backend, store, context, exact, make_query(case), chosen, scale=0.1)
+
+
+@pytest.mark.parametrize("code", ["int8", "int4", *NARROW_CODES])
+@pytest.mark.parametrize("width", [32, 128, 512])
+def test_sums_of_the_highest_codes_do_not_overflow(native, code, width):
+    """Once rotated, a token is one spike below channels at the top of its range, and a query has one sign."""
+    case = Case(code, padding=0, batch=1, heads=1, tokens=1100, key_width=width, value_width=width)
+    torch.manual_seed(0)
+    spikes = -torch.eye(width)[torch.randint(width, (2, 1, 1, case.tokens))]
+    states = tuple(formats.unrotate(spikes, min(width, 64)))
+    query = formats.unrotate(torch.tensor([1.0, -1.0, 0.0]).view(1, 3, 1, 1).expand(1, 3, 1, width), min(width, 64))
+    store, context, exact = case.filled(native, states)
+    output = attend(native, store, context, query, scale=0.01)
+    assert_rows_close(output, exact_attention(query, *exact, scale=0.01), native, has_byte_weights(store, context))
 
 
 @pytest.mark.parametrize("width", [64, 80, 96, 128, 256, 512])

@@ -1,6 +1,5 @@
-"""The C code's own checks, past those in Python, and its builds for other processors."""
+"""The C code's own checks, past those in Python, and which build it runs."""
 
-import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -103,9 +102,8 @@ def test_bad_attention_arguments_are_refused(filled, changes, message):
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_the_fastest_build_that_the_processor_can_run_is_chosen():
     flags = Path("/proc/cpuinfo").read_text().split()
-    assert cpu._kernels.build_name() == (
-        "avx512" if "avx512_vnni" in flags else "avx2" if "avx2" in flags else "portable"
-    )
+    builds = {"avx512_vnni": "avx512", "avx2": "avx2", "asimddp": "dotprod"}
+    assert cpu._kernels.build_name() == next((builds[flag] for flag in builds if flag in flags), "portable")
 
 
 @pytest.mark.skipif(not shutil.which("ldd"), reason="needs ldd")
@@ -113,10 +111,3 @@ def test_it_does_not_link_libtorch():
     libraries = subprocess.check_output(["ldd", cpu._kernels.__file__], text=True)
     assert "libc." in libraries
     assert "torch" not in libraries and "c10" not in libraries
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="needs a compiler for 64-bit Arm")
-def test_the_portable_code_builds_for_neon():
-    command = ["aarch64-linux-gnu-gcc", "-O2", "-S", "-o-", Path(cpu.__file__).with_name("build_portable.c")]
-    assert re.search(r"fmul\sv\d+\.4s", subprocess.check_output(command, text=True))

@@ -75,9 +75,13 @@ def _context(store: Store, context: Context) -> tuple:
 
 @cache
 def _layout(layout: Layout) -> object:
+    return _kernels.layout(*_describe(layout))
+
+
+def _describe(layout: Layout) -> tuple:
     centre_size = layout.centre_dtype.itemsize if layout.centre_dtype else 0
     sizes = layout.heads, layout.page_tokens, layout.page_bytes, layout.exact_width, centre_size
-    return _kernels.layout(*map(_side, layout.sides), *sizes)
+    return *map(_side, layout.sides), *sizes
 
 
 def _side(side: Side) -> tuple:

@@ -8,7 +8,7 @@
 
 #include "softmax.h"
 
-enum { BLOCK_ROWS = 128, MIN_SPLIT_CHUNKS = 4, TASKS_PER_THREAD = 4 };
+enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_CHUNKS = 4, TASKS_PER_THREAD = 4, BYTE_PRODUCT_TOKENS = 1024 };
 enum { PARALLEL_SCORES = 4096 }; /* Fewer do not pay for waking a thread. */
 
 /* Row `r` of a KV head is step `r / group` of the `r % group`-th query head in its group. */
@@ -23,9 +23,8 @@ typedef struct {
 /* One thread's memory. */
 typedef struct {
     Chunk chunk;
+    Team team;
     Row rows[BLOCK_ROWS];
-    float scores[MAX_ROWS][CHUNK] __attribute__((aligned(CACHE_LINE))), biases[MAX_ROWS][CHUNK];
-    const uint8_t *pieces[CHUNK_TILES * MAX_WIDTH / TILE];
     uint32_t *panel;
     float *float_tokens;
 } Workspace;
@@ -41,7 +40,7 @@ static size_t lay_out_workspace(char *memory, const Job *job) {
     const size_t keys = sides[KEYS].padded_width, values = sides[VALUES].padded_width, widest = max64(keys, values);
     const size_t pages = job->context->marks ? min64(CHUNK / job->context->layout.page_tokens + 1, CHUNK_TILES) : 0;
     size_t used = sizeof(Workspace);
-    uint32_t *panel = take(memory, &used, max64(CHUNK / 4, FLOAT_CHUNK) * widest);
+    uint32_t *panel = take(memory, &used, max64(CHUNK / 2, FLOAT_CHUNK) * widest);
     float *tokens = take(memory, &used, LANES * widest);
     float *key_centres = take(memory, &used, pages * keys), *value_centres = take(memory, &used, pages * values);
     Workspace *space = (Workspace *)memory;
@@ -83,56 +82,71 @@ static void open_row(Row *row, const Job *job, const Head *head, int64_t index) 
         attention->causal_window ? (Range){stop - attention->causal_window, stop} : (Range){0, 2 * POSITION_LIMIT};
 }
 
-/* Finds the biases of a few rows. False if none of them sees any of the chunk. */
-static bool find_biases(const float **biases, Workspace *space, const Job *job, const Row *rows, int count) {
+/* False if none of the team's rows sees any of the chunk. */
+static bool find_biases(Team *team, const Chunk *chunk, const Job *job) {
+    const Row *rows = team->rows;
     bool sees[MAX_ROWS], any_sees = false;
-    for (int r = 0; r < count; r++) {
+    for (int r = 0; r < team->count; r++) {
         if (r && rows[r].mask == rows[r - 1].mask && rows[r].visible.stop == rows[r - 1].visible.stop)
-            biases[r] = biases[r - 1], sees[r] = sees[r - 1];
+            team->bias_of[r] = team->bias_of[r - 1], sees[r] = sees[r - 1];
         else
-            biases[r] = bias_of(space->biases[r], &sees[r], &rows[r], &space->chunk, job->attention->mask.element,
-                                job->context->origin);
+            team->bias_of[r] = find_bias(team->biases[r], &sees[r], &rows[r], chunk, job->attention->mask.element,
+                                         job->context->origin);
         any_sees |= sees[r];
     }
-    for (int r = 0; any_sees && r < count; r++) {
-        if (sees[r]) continue;
-        for (int i = 0; i < space->chunk.count; i += LANES) STORE(space->biases[r] + i, splat(-INFINITY));
-        biases[r] = space->biases[r];
+    team->is_biased = false;
+    for (int r = 0; any_sees && r < team->count; r++) {
+        if (!sees[r]) team->bias_of[r] = hide_all(team->biases[r], chunk);
+        team->is_biased |= team->bias_of[r] != NULL;
     }
     return any_sees;
+}
+
+/* Multiplies the team's queries with the chunk's keys, or its weights with the values. `product` keeps what the
+ * panel holds from one team to the next. */
+static void multiply_team(Product *product, Workspace *space, const Job *job, const Head *head, const Side *side) {
+    const Chunk *chunk = &space->chunk;
+    Team *team = &space->team;
+    const bool is_coded = chunk->source == CODED_TOKENS, is_value = side->is_value;
+    const float code_unit = is_coded && side->exponent_bits ? half_to_code_factor(side) : 1;
+    for (int r = 0; r < team->count; r++) {
+        const Row *row = &team->rows[r];
+        product->weights[r] = is_value ? row->weights : is_coded ? row->coded_query : row->query;
+        product->units[r] = code_unit * (is_value ? row->weight_unit : is_coded ? row->query_unit : 1);
+        product->offsets[r] = is_value ? -row->zero_term : 0;
+        product->targets[r] = !is_value ? team->scores[r] : is_coded ? row->coded_output : row->output;
+    }
+    /* A lone team uses each column once, so it takes a few at a time, which stay in the first-level cache. */
+    const int columns = is_value ? side->padded_width : chunk->count;
+    const int slice = is_coded && job->block_rows <= MAX_ROWS ? SLICE : columns;
+    for (int first = 0; first < columns; first += slice) {
+        if (!product->columns || product->first_column != first) {
+            product->first_column = first, product->columns = (int)min64(slice, columns - first);
+            if (is_coded) fill_with_codes(product, space->panel, chunk, side);
+            else fill_with_floats(product, space->panel, chunk, head, side, space->float_tokens);
+        }
+        multiply(is_coded ? job->kinds[is_value] : FLOAT_PRODUCTS, team->count, product);
+    }
 }
 
 /* `next` is the chunk to prefetch meanwhile. */
 static void attend_chunk(Workspace *space, const Job *job, const Head *head, int row_count, const Tiles *next) {
     const Layout *layout = &job->context->layout;
     const Chunk *chunk = &space->chunk;
-    const bool is_coded = chunk->source == CODED_TOKENS;
-    const Products value_kind = is_coded ? job->kinds[VALUES] : FLOAT_PRODUCTS;
+    Team *team = &space->team;
+    Span spans[MAX_SPANS];
+    Upcoming upcoming = list_upcoming(spans, next, layout);
     bool is_seen[BLOCK_ROWS / MAX_ROWS];
     for (int is_value = 0; is_value < 2; is_value++) {
-        const Side *side = &layout->sides[is_value];
-        const float code_unit = is_coded && side->exponent_bits ? half_to_code_factor(side) : 1;
-        Product product = {.adds = is_value};
+        Product product = {space->panel, .adds = is_value, .upcoming = &upcoming};
         for (int first = 0; first < row_count; first += MAX_ROWS) {
-            Row *rows = space->rows + first;
-            const int count = (int)min64(row_count - first, MAX_ROWS);
-            const float *biases[MAX_ROWS];
-            if (!is_value) is_seen[first / MAX_ROWS] = find_biases(biases, space, job, rows, count);
+            team->rows = space->rows + first, team->count = (int)min64(row_count - first, MAX_ROWS);
+            if (!is_value) is_seen[first / MAX_ROWS] = find_biases(team, chunk, job);
             if (!is_seen[first / MAX_ROWS]) continue;
-            if (!product.panel) {
-                fill_panel(&product, space->panel, chunk, head, side, space->float_tokens);
-                product.panel = space->panel, product.upcoming = list_upcoming(space->pieces, next, layout, side);
-            }
-            for (int r = 0; r < count; r++) {
-                const Row *row = &rows[r];
-                product.weights[r] = is_value ? row->weights : is_coded ? row->coded_query : row->query;
-                product.units[r] = code_unit * (is_value ? row->weight_unit : is_coded ? row->query_unit : 1);
-                product.offsets[r] = is_value ? -row->zero_term : 0;
-                product.targets[r] = !is_value ? space->scores[r] : is_coded ? row->coded_output : row->output;
-            }
-            multiply(is_coded ? job->kinds[is_value] : FLOAT_PRODUCTS, count, &product);
+            multiply_team(&product, space, job, head, &layout->sides[is_value]);
             if (!is_value)
-                weigh_rows(space->scores, rows, count, biases, chunk, layout, job->attention->softcap, value_kind);
+                weigh_rows(team, chunk, layout, job->attention->softcap,
+                           chunk->source == CODED_TOKENS ? job->kinds[VALUES] : FLOAT_PRODUCTS);
         }
     }
 }
@@ -171,8 +185,8 @@ static void add_coded_output(float *restrict output, const float *restrict coded
 #define REORDER(BITS) \
     if (values->bits == BITS) \
         for (int at = 0; at < values->padded_width; at += LANES * fields_of(BITS)) \
-            UNROLL for (int i = 0; i < LANES; i++) \
-                UNROLL for (int field = 0; field < fields_of(BITS); field++) \
+            FOR_UNROLLED (int i = 0; i < LANES; i++) \
+                FOR_UNROLLED (int field = 0; field < fields_of(BITS); field++) \
                     output[at + i * fields_of(BITS) + field] += coded[at + field * LANES + i];
     FOR_EACH_BIT_WIDTH(REORDER)
 #undef REORDER
@@ -244,8 +258,16 @@ static void merge_splits(const Job *job, int64_t index) {
     }
 }
 
-INLINE Products products_for(const Side *side) {
-    return side->exponent_bits == 4 ? E4M3_PRODUCTS : side->exponent_bits ? E5M2_PRODUCTS : SHORT_PRODUCTS;
+/* Weights of one byte err far less than narrow codes do, once the exact tokens and the centres have taken the largest
+ * probabilities and what all keys share. A short context has no time to gain. */
+INLINE Products products_for(const Side *side, const Context *context, int64_t tokens) {
+    if (side->exponent_bits) return HALF_PRODUCTS;
+#ifdef HQC_BYTE_PRODUCTS
+    /* Narrow sums over more channels would need coarser weights. */
+    const bool fits = side->is_value || !HAS_NARROW_BYTE_SUMS || side->padded_width << side->bits <= 4096;
+    if (side->bits < 8 && fits && context->marks && tokens >= BYTE_PRODUCT_TOKENS) return BYTE_PRODUCTS;
+#endif
+    return SHORT_PRODUCTS;
 }
 
 static bool attend(const Context *context, const Attention *attention) {
@@ -255,7 +277,8 @@ static bool attend(const Context *context, const Attention *attention) {
     int64_t longest = 0;
     for (int64_t sequence = 0; sequence < context->batch; sequence++)
         longest = max64(longest, size_of(head_of(context, sequence, 0).live));
-    for (int is_value = 0; is_value < 2; is_value++) job.kinds[is_value] = products_for(&layout->sides[is_value]);
+    for (int is_value = 0; is_value < 2; is_value++)
+        job.kinds[is_value] = products_for(&layout->sides[is_value], context, longest);
     job.rows = job.group * job.steps, job.blocks = (job.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
     job.block_rows = min64(round_up((job.rows + job.blocks - 1) / job.blocks, MAX_ROWS), job.rows);
     const int64_t heads = context->batch * layout->heads, blocks = heads * job.blocks;

@@ -1,7 +1,7 @@
 /* The Python module. Every argument is checked here, before a kernel touches memory. */
 #include "tensors.h"
 
-static const Kernels *kernels = &portable_kernels;
+static const Kernels *kernels;
 static const char *const SIDE_NAMES[] = {"keys", "values"};
 
 static bool lies_within(int64_t at, int64_t size, int64_t limit) { return at >= 0 && at + size <= limit; }
@@ -256,20 +256,6 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
     Py_END_ALLOW_THREADS
     if (!succeeded) return PyErr_NoMemory();
     Py_RETURN_NONE;
-}
-
-/* The build of that name if this processor can run it; else, and for NULL, the fastest one that it can. */
-static const Kernels *choose_kernels(const char *name) {
-    const Kernels *usable[3] = {&portable_kernels};
-    int count = 1;
-#if defined(__x86_64__)
-    /* Every processor with AVX2 and FMA has F16C, and every one with VNNI and VL has BW and DQ. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[count++] = &avx2_kernels;
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl")) usable[count++] = &avx512_kernels;
-#endif
-    for (int i = 0; name && i < count; i++)
-        if (strcmp(name, usable[i]->name) == 0) return usable[i];
-    return usable[count - 1];
 }
 
 static PyObject *use_build(PyObject *module, PyObject *arguments) {

@@ -5,7 +5,7 @@
 #include "products.h"
 #include "rotation.h"
 
-enum { CHUNK = 128, CHUNK_TILES = CHUNK / TILE, FLOAT_CHUNK = 64 };
+enum { CHUNK = 128, CHUNK_TILES = CHUNK / TILE, FLOAT_CHUNK = 64, MAX_SPANS = CHUNK_TILES + 1 };
 
 typedef enum { CODED_TOKENS, EXACT_TOKENS, OWN_TOKENS } Source;
 
@@ -21,7 +21,7 @@ typedef struct {
     int32_t is_centred[CHUNK];
     const uint8_t *tiles[CHUNK_TILES];
     float *centres; /* [pages, padded width] */
-} ChunkSide;
+} __attribute__((aligned(CACHE_LINE))) ChunkSide;
 
 typedef struct {
     ChunkSide sides[2];
@@ -72,25 +72,6 @@ INLINE void begin_chunk(Chunk *chunk, Source source, int64_t tokens) {
     chunk->has_dead = chunk->has_centres = false;
 }
 
-INLINE void load_tile_scales(ChunkSide *restrict target, int at, const uint8_t *record, int slot, const Head *head,
-                             const Side *side) {
-    UNROLL for (int i = 0; i < TILE; i += LANES) {
-        Floats scales, zeros;
-        Ints words = {0};
-        if (side->is_dynamic) {
-            words = LOAD(Ints, record + side->words_at + 4 * (slot + i));
-            scales = (Floats)(words & (int32_t)SCALE_BITS);
-            zeros = CONVERT((Ints)((Words)words << 24), Floats) * (zero_unit(side) * 0x1p-24f);
-        } else {
-            const float *constants = constants_of(head->context, side, head->head);
-            scales = splat(constants[0]), zeros = splat(constants[1]);
-        }
-        STORE(target->scales + at + i, scales);
-        STORE(target->zeros + at + i, zeros + level_of_zero(side));
-        STORE(target->is_centred + at + i, words >> 31);
-    }
-}
-
 /* The `tiles` from position `first` on, of which the `wanted` positions take part unless they are exact. */
 static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles, int64_t first, Range wanted) {
     const Layout *layout = &head->context->layout;
@@ -106,7 +87,9 @@ static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles,
             const Side *side = &layout->sides[is_value];
             ChunkSide *target = &chunk->sides[is_value];
             target->tiles[t] = record ? record + tile_offset(side, tiles->slots[t]) : EMPTY_TILE;
-            if (record) load_tile_scales(target, t * TILE, record, tiles->slots[t], head, side);
+            if (record)
+                load_tile_scales(target->scales + t * TILE, target->zeros + t * TILE, target->is_centred + t * TILE,
+                                 record, tiles->slots[t], head, side);
             if (!starts_page || !chunk->has_centres) continue;
             float *centre = target->centres + (chunk->pages - 1) * side->padded_width;
             if (record) load_centre(centre, record, layout, side);
@@ -150,21 +133,23 @@ static void open_own_chunk(Chunk *chunk, const Array own[2], Range positions) {
     kill_tokens(chunk, size_of(positions), CHUNK);
 }
 
-/* Fills the panel with one side of the chunk, and says what shape it has. `rows` has room for `LANES` tokens. */
-static void fill_panel(Product *product, uint32_t *panel, const Chunk *chunk, const Head *head, const Side *side,
-                       float *rows) {
+/* Fills the panel with the product's columns of one side of a chunk of codes. */
+static void fill_with_codes(Product *product, uint32_t *panel, const Chunk *chunk, const Side *side) {
+    product->steps = (side->is_value ? chunk->count : side->padded_width) / 4 * steps_per_word(side->exponent_bits);
+    unpack_tiles(panel, chunk->sides[side->is_value].tiles, chunk->count / TILE, side, product->first_column,
+                 product->first_column + product->columns);
+    /* Only e5m2 has codes that do not read as finite, and a weight of 0 does not hide those. */
+    if (side->is_value && side->exponent_bits == 5 && chunk->has_dead)
+        for (int token = 0; token < chunk->count; token++)
+            if (chunk->dead[token]) clear_fp8_values(panel, token, product->steps, product->columns);
+}
+
+/* Fills the panel with all of one side of any other chunk. `rows` has room for `LANES` tokens. */
+static void fill_with_floats(Product *product, uint32_t *panel, const Chunk *chunk, const Head *head, const Side *side,
+                             float *rows) {
     const int width = side->padded_width;
-    if (chunk->source == CODED_TOKENS) {
-        product->columns = side->is_value ? width : chunk->count;
-        product->steps = (side->is_value ? chunk->count : width) / 4;
-        unpack_tiles(panel, chunk->sides[side->is_value].tiles, chunk->count / TILE, side);
-        /* Only e5m2 has codes that do not read as finite, and a weight of 0 does not hide those. */
-        for (int token = 0; side->is_value && side->exponent_bits == 5 && token < chunk->count; token++)
-            if (chunk->dead[token]) clear_value_codes(panel, token, product->steps, width);
-        return;
-    }
     const int tokens = (int)round_up(size_of(chunk->runs[0].positions) + size_of(chunk->runs[1].positions), LANES);
-    product->columns = side->is_value ? width : chunk->count, product->steps = side->is_value ? tokens : width;
+    product->steps = side->is_value ? tokens : width;
     for (int first = 0; first < (side->is_value ? tokens : chunk->count); first += LANES) {
         for (int token = first; token < first + LANES; token++) {
             float *row = rows + (token - first) * width;
@@ -184,21 +169,27 @@ static void fill_panel(Product *product, uint32_t *panel, const Chunk *chunk, co
     }
 }
 
-/* Lists one side's codes for `fetch_piece`, and fetches its scales and centres. */
-static Upcoming list_upcoming(const uint8_t **pieces, const Tiles *tiles, const Layout *layout, const Side *side) {
-    const int lines = side->bits == 8 ? 4 : side->bits > 3 ? 2 + 2 * (side->bits & 1) : 1 + (side->bits & 1);
-    const uint8_t **end = pieces;
+/* Lists the memory of some tiles in up to `MAX_SPANS` spans. */
+static Upcoming list_upcoming(Span *spans, const Tiles *tiles, const Layout *layout) {
+    Span *span = spans;
     for (int t = 0; t < tiles->count; t++) {
-        const uint8_t *record = tiles->records[t];
-        if (!record) continue;
-        const uint8_t *tile = record + tile_offset(side, tiles->slots[t]);
-        for (int at = 0, bytes = tile_bytes(side); at < bytes; at += lines * CACHE_LINE) *end++ = tile + at;
-        if (side->is_dynamic) prefetch(record + side->words_at + 4 * tiles->slots[t]);
-        if (!layout->centre_size || tiles->slots[t]) continue;
-        for (int at = 0; at < side->padded_width; at += CACHE_LINE) prefetch(record + side->centre_at + at);
-        prefetch(record + side->centre_scale_at);
+        const uintptr_t record = (uintptr_t)tiles->records[t];
+        const int slot = tiles->slots[t];
+        if (!record || (t && slot)) continue;
+        if (layout->page_tokens <= CHUNK) *span++ = (Span){record, record + layout->page_bytes};
+        else
+            for (const Side *side = layout->sides; side < layout->sides + 2; side++) {
+                const int stop = (int)min64(slot + (tiles->count - t) * TILE, layout->page_tokens);
+                *span++ = (Span){record + tile_offset(side, slot), record + tile_offset(side, stop)};
+                if (side->is_dynamic)
+                    *span++ = (Span){record + side->words_at + 4 * slot, record + side->words_at + 4 * stop};
+            }
     }
-    return (Upcoming){pieces, end, lines};
+    *span = (Span){0};
+    /* A quad takes 16 x `STRIP` codes. A little more than that covers the scales and centres too. */
+    const int bits = (layout->sides[KEYS].bits + layout->sides[VALUES].bits + 1) / 2;
+    const bool is_fp8 = layout->sides[KEYS].exponent_bits; /* That takes half as many at a time. */
+    return (Upcoming){{0}, spans, (2 * bits + 2) * STRIP >> is_fp8};
 }
 
 #endif

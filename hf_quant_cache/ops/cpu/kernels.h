@@ -73,9 +73,11 @@ typedef struct {
     bool (*attend)(const Context *context, const Attention *attention);
 } Kernels;
 
-extern const Kernels portable_kernels;
-#if defined(__x86_64__)
-extern const Kernels avx2_kernels, avx512_kernels;
+/* The build of that name if this processor can run it; else, and for NULL, the fastest one that it can. */
+const Kernels *choose_kernels(const char *name);
+
+#if defined(__aarch64__) && defined(__linux__) && !defined(__clang__) && !defined(__ARM_FEATURE_DOTPROD)
+#define HQC_HAS_DOTPROD_BUILD
 #endif
 
 #endif

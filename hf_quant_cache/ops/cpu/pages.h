@@ -84,6 +84,26 @@ INLINE const float *constants_of(const Context *context, const Side *side, int64
     return context->constants + head * context->constants_stride + side->constants_at;
 }
 
+/* Of the tile that starts at `slot`. The zero points count levels, and `is_centred` is all ones or 0. */
+INLINE void load_tile_scales(float *restrict scales, float *restrict zeros, int32_t *restrict is_centred,
+                             const uint8_t *record, int slot, const Head *head, const Side *side) {
+    FOR_UNROLLED (int i = 0; i < TILE; i += LANES) {
+        Floats scale, zero;
+        Ints words = {0};
+        if (side->is_dynamic) {
+            words = LOAD(Ints, record + side->words_at + 4 * (slot + i));
+            scale = (Floats)(words & (int32_t)SCALE_BITS);
+            zero = CONVERT((Ints)((Words)words << 24), Floats) * (zero_unit(side) * 0x1p-24f);
+        } else {
+            const float *constants = constants_of(head->context, side, head->head);
+            scale = splat(constants[0]), zero = splat(constants[1]);
+        }
+        STORE(scales + i, scale);
+        STORE(zeros + i, zero + level_of_zero(side));
+        STORE(is_centred + i, words >> 31);
+    }
+}
+
 static void load_centre(float *centre, const uint8_t *record, const Layout *layout, const Side *side) {
     const uint8_t *codes = record + side->centre_at;
     const float scale = LOAD(float, record + side->centre_scale_at);

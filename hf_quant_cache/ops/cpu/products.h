@@ -9,59 +9,94 @@ enum { MAX_ROWS = 4, QUAD = 4 }; /* Steps come in quads. */
 
 typedef enum {
     FLOAT_PRODUCTS, /* Float weights, and a panel of floats. */
-    E4M3_PRODUCTS,  /* Float weights, and fp8 codes. */
-    E5M2_PRODUCTS,
+    HALF_PRODUCTS,  /* Float weights, and fp8 codes as float16. */
     SHORT_PRODUCTS, /* Weights rounded to 16 bits, and integer codes: twice the work of floats in an instruction. */
+    BYTE_PRODUCTS,  /* Weights rounded to 8 bits, and narrow codes: twice that again. */
 } Products;
 
 INLINE bool rounds_weights(Products kind) { return kind >= SHORT_PRODUCTS; }
-INLINE int step_bytes(Products kind) { return kind == FLOAT_PRODUCTS ? 4 : kind == SHORT_PRODUCTS ? 8 : 16; }
 
-/* What 1 stands for in weights up to `largest`. No sum overflows: 32767 * 128 * MAX_WIDTH < 2^31. */
-INLINE float weight_unit(Products kind, float largest) {
-    return rounds_weights(kind) ? (largest > 0x1p-110f ? largest : 0x1p-110f) * (1.0f / 32767) : 1;
+/* Two signed bytes reach this far, and no sum overflows: it times 128 * MAX_WIDTH is below 2^31. */
+enum { LARGEST_SHORT = 127 * 256 + 127 };
+
+#ifndef HQC_BYTE_PRODUCTS
+enum { HAS_NARROW_BYTE_SUMS = false };
+#endif
+
+/* A narrow sum takes the first two weights of each step, or the last two. Given lane sums of weights that all have
+ * one sign, every lane gets the total of its kind. */
+INLINE Floats narrow_totals(Floats sums) {
+    sums += across(sums, 1);
+    return LANES == 4 ? sums : sums + across(sums, 4);
+}
+
+/* What 1 stands for in rows of `count` weights, up to `largest`, whose `narrow_totals` are up to `total`. */
+INLINE Floats weight_units(Products kind, int bits, int count, Floats largest, Floats total) {
+    if (!rounds_weights(kind)) return splat(1);
+    const Floats units =
+        greater(splat(0x1p-110f), largest) * (kind == BYTE_PRODUCTS ? 1.0f / 127 : 1.0f / LARGEST_SHORT);
+    if (kind != BYTE_PRODUCTS || !HAS_NARROW_BYTE_SUMS) return units;
+    /* Half of the weights are in each sum, and each may be rounded up by a half. */
+    const int room = INT16_MAX / ((1 << bits) - 1) - count / 4 - 1;
+    return greater(total * (1.0f / room), units);
 }
 
 #define EVEN_FIRST(i) ((i) / 4 * 4 + (i) % 2 * 2 + (i) % 4 / 2)
 
-/* Stores the two vectors of weights from `index` on, and leaves them as they were rounded. Of a word's four codes,
- * the products take the even ones first. */
+/* A step's four weights become two words, in the form that `multiply_shorts` takes. */
+INLINE Shorts arrange_shorts(Ints a, Ints b) {
+#ifdef HQC_SIGNED_BYTE_PRODUCTS /* Their low bytes, then their high ones. */
+    const Bytes bytes = (Bytes)((UnsignedShorts)(pack_shorts(a, b) + 128) ^ 128);
+    return (Shorts)vqtbl1q_u8(bytes, (Bytes){0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15});
+#else /* The even ones, then the odd ones. */
+    return pack_shorts(SHUFFLE(a, a, EVEN_FIRST), SHUFFLE(b, b, EVEN_FIRST));
+#endif
+}
+
+/* Stores the two vectors of weights from `index` on, and leaves them as they were rounded. */
 INLINE void store_weights(const Products kind, void *weights, int index, Floats x[2]) {
     Ints integers[2];
-    UNROLL for (int i = 0; i < 2; i++) {
-        if (rounds_weights(kind)) integers[i] = (Ints)nearest_integer(x[i]), x[i] = round_to_even(x[i]);
-        else STORE((float *)weights + index + i * LANES, kind == FLOAT_PRODUCTS ? x[i] : SHUFFLE(x[i], x[i], EVEN_FIRST));
+    FOR_UNROLLED (int i = 0; i < 2; i++) {
+        if (rounds_weights(kind)) integers[i] = nearest_integer(x[i]), x[i] = CONVERT(integers[i], Floats);
+        else if (kind == FLOAT_PRODUCTS) STORE((float *)weights + index + i * LANES, x[i]);
+        else STORE((float *)weights + index + i * LANES, SHUFFLE(x[i], x[i], EVEN_FIRST));
     }
-    if (kind == SHORT_PRODUCTS)
-        STORE((int16_t *)weights + index, pack_shorts(SHUFFLE(integers[0], integers[0], EVEN_FIRST),
-                                                      SHUFFLE(integers[1], integers[1], EVEN_FIRST)));
+    if (kind == SHORT_PRODUCTS) STORE((int16_t *)weights + index, arrange_shorts(integers[0], integers[1]));
+    if (kind == BYTE_PRODUCTS) store_bytes((int8_t *)weights + index, integers[0], integers[1]);
 }
 
 /* Into the second-level cache: the first has too few slots for misses, and would lose the lines in use. */
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
-/* Codes that will be needed next. One piece is fetched with each quad, so that memory works while the core does. */
 typedef struct {
-    const uint8_t *const *next, *const *end;
-    int lines; /* In a piece. */
+    uintptr_t start, stop;
+} Span;
+
+/* Memory that will be needed next. A piece is fetched with each quad, so that memory works while the core does. */
+typedef struct {
+    Span span;
+    const Span *later; /* Ends with an empty one. */
+    int piece;         /* In bytes. */
 } Upcoming;
 
-INLINE void fetch_piece(Upcoming *upcoming) {
-    if (upcoming->next == upcoming->end) return;
-    const uint8_t *piece = *upcoming->next++;
-    prefetch(piece);
-    if (upcoming->lines > 1) prefetch(piece + CACHE_LINE);
-    if (upcoming->lines > 2) prefetch(piece + 2 * CACHE_LINE), prefetch(piece + 3 * CACHE_LINE);
+INLINE void fetch_piece(Upcoming *upcoming, const int lines) {
+    if (__builtin_expect(upcoming->span.start >= upcoming->span.stop, 0)) {
+        if (!upcoming->later->start) return;
+        upcoming->span = *upcoming->later++;
+    }
+    FOR_UNROLLED (int line = 0; line < lines; line++)
+        prefetch((const void *)(upcoming->span.start + line * CACHE_LINE));
+    upcoming->span.start += upcoming->piece;
 }
 
 typedef struct {
     const uint32_t *panel;
-    int columns, steps;
+    int first_column, columns, steps; /* The panel holds these columns. */
     const void *weights[MAX_ROWS];
     /* Row `r` times column `n`, times `units[r]`, plus `offsets[r]`, goes to `targets[r][n]` or is added to it. */
     float *targets[MAX_ROWS], units[MAX_ROWS], offsets[MAX_ROWS];
     bool adds;
-    Upcoming upcoming;
+    Upcoming *upcoming;
 } Product;
 
 INLINE Words word_at(const void *weights, int index) {
@@ -78,88 +113,121 @@ INLINE Words word_at(const void *weights, int index) {
 #endif
 
 INLINE void multiply_floats(const int rows, Floats sums[][2], const uint32_t *strip, const Product *product) {
-    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+    FOR_UNROLLED (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
     for (int quad = 0; quad < product->steps; quad += QUAD)
-        UNROLL for (int step = quad; step < quad + QUAD; step++, strip += STRIP)
-            UNROLL for (int r = 0; r < rows; r++) {
+        FOR_UNROLLED (int step = quad; step < quad + QUAD; step++, strip += STRIP)
+            FOR_UNROLLED (int r = 0; r < rows; r++) {
                 const Floats weight = splat(((const float *)product->weights[r])[step]);
-                UNROLL for (int v = 0; v < 2; v++)
+                FOR_UNROLLED (int v = 0; v < 2; v++)
                     sums[r][v] = multiply_add(LOAD(Floats, strip + v * LANES), weight, sums[r][v]);
             }
 }
 
 #define EVEN_LANES(i) (2 * (i))
 #define ODD_LANES(i) (2 * (i) + 1)
-typedef double Doubles __attribute__((vector_size(VECTOR)));
+typedef uint64_t Pairs __attribute__((vector_size(VECTOR)));
 
 /* Each column has two lanes until the end, since that is how float16 widens. */
-INLINE void multiply_fp8(const int rows, const int exponent_bits, Floats sums[][2], const uint32_t *strip,
-                         const Product *product, Upcoming *upcoming) {
-    UNROLL for (int v = 0; v < 2; v++) {
+INLINE void multiply_halves(const int rows, Floats sums[][2], const uint32_t *strip, const Product *product,
+                            Upcoming *upcoming) {
+    FOR_UNROLLED (int v = 0; v < 2; v++) {
         Floats pairs[MAX_ROWS][2] = {{{0}}};
-        for (int quad = 0; quad < product->steps; quad += QUAD) {
-            if (quad / QUAD % 2 == v || quad + QUAD == product->steps) fetch_piece(upcoming);
-            UNROLL for (int step = quad; step < quad + QUAD; step++)
-                UNROLL for (int odd = 0; odd < 2; odd++) {
-                    const UnsignedShorts codes = LOAD(UnsignedShorts, strip + step * STRIP + v * LANES);
-                    const Shorts halves = fp8_as_halves((Shorts)(odd ? codes : codes << 8), exponent_bits);
-                    const Floats x[] = {from_half(half_of(halves, 0)), from_half(half_of(halves, 1))};
-                    UNROLL for (int r = 0; r < rows; r++) {
-                        const double two = LOAD(double, (const float *)product->weights[r] + 4 * step + 2 * odd);
-                        const Floats weights = (Floats)(two - (Doubles){0});
-                        UNROLL for (int h = 0; h < 2; h++) pairs[r][h] = multiply_add(x[h], weights, pairs[r][h]);
-                    }
+        for (int octet = 0; octet < product->steps; octet += 2 * QUAD) {
+            fetch_piece(upcoming, 3);
+            FOR_UNROLLED (int step = octet; step < octet + 2 * QUAD; step++) {
+                const Halves *halves = (const Halves *)(strip + (ptrdiff_t)step * STRIP + v * LANES);
+                const Floats x[] = {from_half(LOAD(Halves, halves)), from_half(LOAD(Halves, halves + 1))};
+                FOR_UNROLLED (int r = 0; r < rows; r++) {
+                    const Floats weights =
+                        (Floats)(LOAD(uint64_t, (const uint64_t *)product->weights[r] + step) + (Pairs){0});
+                    FOR_UNROLLED (int h = 0; h < 2; h++) pairs[r][h] = multiply_add(x[h], weights, pairs[r][h]);
                 }
+            }
         }
-        UNROLL for (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int r = 0; r < rows; r++)
             sums[r][v] = SHUFFLE(pairs[r][0], pairs[r][1], EVEN_LANES) + SHUFFLE(pairs[r][0], pairs[r][1], ODD_LANES);
     }
 }
 
+#ifdef HQC_BYTE_PRODUCTS
+/* Each step's weights are `parts` words, of which the later count 256 times as much. */
+INLINE void multiply_bytes(const int rows, const int parts, Floats sums[][2], const uint32_t *strip,
+                           const Product *product, Upcoming *upcoming) {
+    Ints totals[MAX_ROWS][2][2] = {{{{0}}}};
+    for (int quad = 0; quad < product->steps; quad += QUAD) {
+        fetch_piece(upcoming, parts == 1 ? 3 : 5);
+        FOR_UNROLLED (int step = quad; step < quad + QUAD; step++, strip += STRIP) {
+            const Words levels[] = {LOAD(Words, strip), LOAD(Words, strip + LANES)};
+            FOR_UNROLLED (int r = 0; r < rows; r++)
+                FOR_UNROLLED (int part = 0; part < parts; part++) {
+                    const Words weights = word_at(product->weights[r], parts * step + part);
+                    FOR_UNROLLED (int v = 0; v < 2; v++) {
+                        totals[r][v][part] = add_byte_products(totals[r][v][part], levels[v], weights);
+                        PIN(totals[r][v][part]);
+                    }
+                }
+        }
+    }
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int v = 0; v < 2; v++) {
+            const Words total = (Words)widen_byte_sums(totals[r][v][0]) + ((Words)totals[r][v][1] << 8);
+            sums[r][v] = CONVERT((Ints)total, Floats);
+        }
+}
+#endif
+
 INLINE void multiply_shorts(const int rows, Floats sums[][2], const uint32_t *strip, const Product *product,
                             Upcoming *upcoming) {
+#ifdef HQC_SIGNED_BYTE_PRODUCTS
+    return multiply_bytes(rows, 2, sums, strip, product, upcoming);
+#endif
     Ints totals[MAX_ROWS][2] = {{{0}}};
     for (int quad = 0; quad < product->steps; quad += QUAD) {
-        fetch_piece(upcoming);
-        UNROLL for (int step = quad; step < quad + QUAD; step++, strip += STRIP)
-            UNROLL for (int odd = 0; odd < 2; odd++) {
+        fetch_piece(upcoming, 5);
+        FOR_UNROLLED (int step = quad; step < quad + QUAD; step++, strip += STRIP)
+            FOR_UNROLLED (int odd = 0; odd < 2; odd++) {
                 Shorts codes[2];
-                UNROLL for (int v = 0; v < 2; v++) {
-                    const UnsignedShorts bytes = LOAD(UnsignedShorts, strip + v * LANES);
-                    codes[v] = (Shorts)(odd ? bytes : bytes << 8) >> 8;
+                FOR_UNROLLED (int v = 0; v < 2; v++) {
+                    /* One byte back, an even code is the upper half of a short too. Memory precedes every panel. */
+                    codes[v] = LOAD(Shorts, (const char *)(strip + v * LANES) - !odd) >> 8;
                 }
-                UNROLL for (int r = 0; r < rows; r++) {
+                FOR_UNROLLED (int r = 0; r < rows; r++) {
                     const Shorts weights = (Shorts)word_at(product->weights[r], 2 * step + odd);
-                    UNROLL for (int v = 0; v < 2; v++) {
+                    FOR_UNROLLED (int v = 0; v < 2; v++) {
                         totals[r][v] = add_short_products(totals[r][v], codes[v], weights);
                         PIN(totals[r][v]);
                     }
                 }
             }
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < 2; v++) sums[r][v] = CONVERT(totals[r][v], Floats);
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int v = 0; v < 2; v++) sums[r][v] = CONVERT(totals[r][v], Floats);
 }
 
 INLINE void multiply_rows(const Products kind, const int rows, Product *restrict product) {
-    Upcoming upcoming = product->upcoming;
+    Upcoming upcoming = *product->upcoming;
     for (int column = 0; column < product->columns; column += STRIP) {
         const uint32_t *strip = product->panel + column * product->steps;
         Floats sums[MAX_ROWS][2];
         if (kind == FLOAT_PRODUCTS) multiply_floats(rows, sums, strip, product);
         else if (kind == SHORT_PRODUCTS) multiply_shorts(rows, sums, strip, product, &upcoming);
-        else multiply_fp8(rows, kind == E4M3_PRODUCTS ? 4 : 5, sums, strip, product, &upcoming);
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < 2; v++) {
-                float *target = product->targets[r] + column + v * LANES;
+#ifdef HQC_BYTE_PRODUCTS
+        else if (kind == BYTE_PRODUCTS) multiply_bytes(rows, 1, sums, strip, product, &upcoming);
+#endif
+        else multiply_halves(rows, sums, strip, product, &upcoming);
+        FOR_UNROLLED (int r = 0; r < rows; r++)
+            FOR_UNROLLED (int v = 0; v < 2; v++) {
+                float *target = product->targets[r] + product->first_column + column + v * LANES;
                 const Floats x = multiply_add(sums[r][v], splat(product->units[r]), splat(product->offsets[r]));
                 STORE(target, product->adds ? x + LOAD(Floats, target) : x);
             }
     }
-    product->upcoming = upcoming;
+    *product->upcoming = upcoming;
 }
 
-#define FOR_EACH_KIND(action) action(FLOAT_PRODUCTS) action(E4M3_PRODUCTS) action(E5M2_PRODUCTS) action(SHORT_PRODUCTS)
+#define FOR_EACH_KIND(action) action(FLOAT_PRODUCTS) action(HALF_PRODUCTS) action(SHORT_PRODUCTS) action(BYTE_PRODUCTS)
+
+#define FOR_EACH_ROW_COUNT(action) action(1) action(2) action(3) action(4)
 
 static void multiply(Products kind, int rows, Product *product) {
 #define MULTIPLY(KIND) \

@@ -57,10 +57,10 @@ INLINE void encode(uint8_t *restrict codes, const float *row, const Side *side, 
     const float lowest = side->lowest, highest = side->highest, level = level_of_zero(side);
     for (int i = 0; i < side->padded_width; i += 2 * LANES) {
         Ints pair[2];
-        UNROLL for (int j = 0; j < 2; j++) {
+        FOR_UNROLLED (int j = 0; j < 2; j++) {
             Floats x = round_to(element, round_to(element, LOAD(Floats, row + i + j * LANES) / scale) + zero);
             x = clamp(nan_to_zero(x), lowest, highest);
-            pair[j] = is_fp8 ? to_fp8(x, side) : (Ints)nearest_integer(x) + (int)level;
+            pair[j] = is_fp8 ? to_fp8(x, side) : nearest_integer(x) + (int)level;
         }
         store_bytes(codes + i, pair[0], pair[1]);
     }
@@ -70,15 +70,15 @@ INLINE void encode(uint8_t *restrict codes, const float *row, const Side *side, 
 INLINE uint32_t encode_and_stretch(uint8_t *restrict codes, const float *row, const Side *side, float scale,
                                    float zero) {
     const float lowest = side->lowest, highest = side->highest, unit = 1024 >> side->bits;
-    const int level = (int)level_of_zero(side);
+    const int level = (int)level_of_zero(side), shift = 10 - side->bits, zero_in_units = (int)(zero * unit);
     Ints squares = {0}, products = {0};
     for (int i = 0; i < side->padded_width; i += 2 * LANES) {
         Ints levels[2], exact[2], rounded[2];
-        UNROLL for (int j = 0; j < 2; j++) {
+        FOR_UNROLLED (int j = 0; j < 2; j++) {
             const Floats x = LOAD(Floats, row + i + j * LANES) / scale + zero;
-            const Floats code = round_to_even(clamp(x, lowest, highest));
-            levels[j] = CONVERT(code, Ints) + level;
-            exact[j] = (Ints)nearest_integer((x - zero) * unit), rounded[j] = CONVERT((code - zero) * unit, Ints);
+            const Ints code = nearest_integer(clamp(x, lowest, highest));
+            levels[j] = code + level;
+            exact[j] = nearest_integer((x - zero) * unit), rounded[j] = (Ints)((Words)code << shift) - zero_in_units;
         }
         store_bytes(codes + i, levels[0], levels[1]);
         const Shorts exacts = pack_shorts(exact[0], exact[1]);
@@ -99,7 +99,7 @@ INLINE void store_plane(uint8_t *restrict plane, const uint8_t *restrict levels,
     uint8_t packed[MAX_WIDTH];
     for (int i = 0; bits < 8 && i < bytes; i++) {
         uint8_t byte = 0;
-        UNROLL for (int f = 0; f < fields; f++)
+        FOR_UNROLLED (int f = 0; f < fields; f++)
             byte |= (levels[i * fields + f] >> shift & ((1 << bits) - 1)) << f * bits;
         packed[i] = byte;
     }
@@ -107,7 +107,7 @@ INLINE void store_plane(uint8_t *restrict plane, const uint8_t *restrict levels,
     if (!side->is_value) memcpy(plane + slot * bytes, line, bytes);
     else
         for (int i = 0; i < bytes; i += 4)
-            UNROLL for (int j = i; j < i + 4; j++) plane[j * TILE + slot] = line[j];
+            FOR_UNROLLED (int j = i; j < i + 4; j++) plane[j * TILE + slot] = line[j];
 }
 
 static void store_codes(uint8_t *record, int slot, uint8_t *codes, const Side *side) {

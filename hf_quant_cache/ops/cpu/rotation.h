@@ -10,14 +10,14 @@ static const float SIGNS[MAX_ROTATION] = {SIXTEEN_SIGNS(1), SIXTEEN_SIGNS(1), SI
 
 /* The Hadamard transform of each `size` of `block` channels, in registers. */
 INLINE void butterflies(Floats *x, const int block, int size) {
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+    FOR_UNROLLED (int distance = 1; distance < LANES; distance *= 2) {
         const Floats signs = (Floats)((Words)splat(1) | LANE_INDEX / distance << 31);
         if (distance >= size) return;
-        UNROLL for (int i = 0; i < block / LANES; i++) x[i] = multiply_add(x[i], signs, across(x[i], distance));
+        FOR_UNROLLED (int i = 0; i < block / LANES; i++) x[i] = multiply_add(x[i], signs, across(x[i], distance));
     }
-    UNROLL for (int distance = 1; distance < block / LANES; distance *= 2) {
+    FOR_UNROLLED (int distance = 1; distance < block / LANES; distance *= 2) {
         if (distance * LANES >= size) return;
-        UNROLL for (int i = 0; i < block / LANES; i++) {
+        FOR_UNROLLED (int i = 0; i < block / LANES; i++) {
             if (i & distance) continue;
             const Floats low = x[i], high = x[i + distance];
             x[i] = low + high, x[i + distance] = low - high;
@@ -29,12 +29,12 @@ INLINE void turn_blocks(float *row, int width, const int block, int size, const 
     for (int at = 0; at < width; at += block) {
         const float *signs = SIGNS + at % MAX_ROTATION;
         Floats x[MAX_ROTATION / LANES];
-        UNROLL for (int i = 0; i < block; i += LANES) {
+        FOR_UNROLLED (int i = 0; i < block; i += LANES) {
             x[i / LANES] = LOAD(Floats, row + at + i);
             if (is_forward) x[i / LANES] *= LOAD(Floats, signs + i) * factor;
         }
         butterflies(x, block, size);
-        UNROLL for (int i = 0; i < block; i += LANES)
+        FOR_UNROLLED (int i = 0; i < block; i += LANES)
             STORE(row + at + i, is_forward ? x[i / LANES] : x[i / LANES] * LOAD(Floats, signs + i));
     }
 }

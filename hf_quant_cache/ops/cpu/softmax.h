@@ -21,26 +21,32 @@ typedef struct {
     float weight_unit, zero_term;
 } Row;
 
+INLINE const float *hide_all(float *bias, const Chunk *chunk) {
+    for (int i = 0; i < chunk->count; i += LANES) STORE(bias + i, splat(-INFINITY));
+    return bias;
+}
+
 /* What to add to a row's scores for a chunk: NULL for nothing, else `bias` or the chunk's `dead`. */
-static const float *bias_of(float *bias, bool *sees_any, const Row *row, const Chunk *chunk, Element mask_element,
-                            int64_t origin) {
+static const float *find_bias(float *bias, bool *sees_any, const Row *row, const Chunk *chunk, Element mask_element,
+                              int64_t origin) {
     const Range first = chunk->runs[0].positions, second = chunk->runs[1].positions;
     const int64_t seen = size_of(overlap(first, row->visible)) + size_of(overlap(second, row->visible));
     *sees_any = seen > 0;
     if (!seen || (!row->mask && seen == size_of(first) + size_of(second))) return chunk->has_dead ? chunk->dead : NULL;
-    if (seen < chunk->count)
-        for (int i = 0; i < chunk->count; i += LANES) STORE(bias + i, splat(-INFINITY));
+    if (seen < chunk->count) hide_all(bias, chunk);
     for (const Run *run = chunk->runs; run < chunk->runs + 2; run++) {
         const Range part = overlap(run->positions, row->visible);
         if (!size_of(part)) continue;
         float *target = bias + run->at + (part.start - run->positions.start);
         if (!row->mask) memset(target, 0, size_of(part) * sizeof(float));
-        else load_row(target, row->mask + (part.start - origin) * element_size(mask_element), mask_element,
-                      (int)size_of(part));
+        else
+            load_row(target, row->mask + (part.start - origin) * element_size(mask_element), mask_element,
+                     (int)size_of(part));
     }
     Ints is_seen = {0}, is_biased = {0};
     for (int i = 0; i < chunk->count; i += LANES) {
-        const Floats dead = LOAD(Floats, chunk->dead + i), x = choose(dead < 0.0f, dead, LOAD(Floats, bias + i) * LOG2_E);
+        const Floats dead = LOAD(Floats, chunk->dead + i),
+                     x = choose(dead < 0.0f, dead, LOAD(Floats, bias + i) * LOG2_E);
         STORE(bias + i, x);
         is_seen |= x != -INFINITY, is_biased |= x != 0.0f;
     }
@@ -57,12 +63,21 @@ INLINE Floats soft_cap(Floats scores, float cap) {
     return choose(absolute(x) < 0.25f, scores * series, far);
 }
 
-INLINE float dot(const float *a, const float *b, int width) {
-    Floats sums[2] = {{0}};
-    for (int i = 0; i < width; i += 2 * LANES)
-        UNROLL for (int v = 0; v < 2; v++)
-            sums[v] = multiply_add(LOAD(Floats, a + i + v * LANES), LOAD(Floats, b + i + v * LANES), sums[v]);
-    return lane_sum(sums[0] + sums[1]);
+/* Of floats without a sign. A NaN wins, and so reaches the weights' unit: it would not survive as an integer. */
+INLINE Floats larger_magnitude(Floats a, Floats b) { return (Floats)greater_words((Words)a, (Words)b); }
+
+typedef enum { SUM, MAXIMUM, LARGEST_MAGNITUDE } Reduction;
+
+INLINE Floats combine(const Reduction how, Floats a, Floats b) {
+    return how == SUM ? a + b : how == MAXIMUM ? greater(a, b) : larger_magnitude(a, b);
+}
+
+/* Lane `r` of the result is all the lanes of `x[r]` combined. */
+INLINE Floats reduce_rows(const Reduction how, const Floats x[MAX_ROWS]) {
+    const Floats a = combine(how, SHUFFLE(x[0], x[1], LOW_WORDS), SHUFFLE(x[0], x[1], HIGH_WORDS));
+    const Floats b = combine(how, SHUFFLE(x[2], x[3], LOW_WORDS), SHUFFLE(x[2], x[3], HIGH_WORDS));
+    const Floats both = combine(how, SHUFFLE(a, b, LOW_PAIRS), SHUFFLE(a, b, HIGH_PAIRS));
+    return LANES == 4 ? both : combine(how, both, across(both, 4));
 }
 
 INLINE void add_scaled(float *restrict target, const float *row, float factor, int width) {
@@ -74,75 +89,147 @@ INLINE void scale_row(float *row, float factor, int width) {
     for (int i = 0; i < width; i += LANES) STORE(row + i, LOAD(Floats, row + i) * factor);
 }
 
-/* Turns products into scores, in place, and raises the row's maximum to theirs. */
-INLINE void finish_scores(float *restrict scores, Row *row, const Chunk *chunk, const Layout *layout, const float *bias,
-                          float softcap) {
+/* A few rows, and their numbers for one chunk. They go through each stage together, which shares its loads and its
+ * sums across lanes. */
+typedef struct {
+    float scores[MAX_ROWS][CHUNK], biases[MAX_ROWS][CHUNK];
+    const float *bias_of[MAX_ROWS]; /* NULL where there is none. */
+    bool is_biased;
+    Row *rows;
+    int count;
+} __attribute__((aligned(CACHE_LINE))) Team;
+
+/* Turns products with the keys into scores, and returns each row's greatest. */
+INLINE Floats finish_scores(const int count, Team *restrict team, const Chunk *chunk, int width) {
     const ChunkSide *keys = &chunk->sides[KEYS];
-    const int width = layout->sides[KEYS].padded_width;
-    const Floats minus_sum = splat(-row->query_sum);
-    Floats most[2] = {splat(row->max), splat(row->max)};
-    for (int page = 0, at = 0; page < chunk->pages; page++) {
-        const Floats centre = splat(chunk->has_centres ? dot(row->query, keys->centres + page * width, width) : 0);
-        for (const int stop = chunk->page_stops[page]; at < stop; at += 2 * LANES)
-            UNROLL for (int v = 0; v < 2; v++) {
-                const int i = at + v * LANES;
-                Floats x = multiply_add(LOAD(Floats, keys->zeros + i), minus_sum, LOAD(Floats, scores + i));
-                x = multiply_add(x, LOAD(Floats, keys->scales + i), keep(LOAD(Ints, keys->is_centred + i), centre));
-                if (softcap != 0) x = soft_cap(x, softcap * LOG2_E);
-                if (bias) {
-                    const Floats shift = LOAD(Floats, bias + i);
-                    x = keep(shift != -INFINITY, x) + shift;
-                }
-                STORE(scores + i, x);
-                most[v] = greater(x, most[v]);
+    Floats most[MAX_ROWS], minus_sums[MAX_ROWS];
+    FOR_UNROLLED (int r = 0; r < MAX_ROWS; r++) most[r] = splat(-INFINITY);
+    FOR_UNROLLED (int r = 0; r < count; r++) minus_sums[r] = splat(-team->rows[r].query_sum);
+    for (int page = 0, i = 0; page < chunk->pages; page++) {
+        Floats centre_scores[MAX_ROWS] = {{0}};
+        for (int channel = 0; chunk->has_centres && channel < width; channel += LANES) {
+            const Floats centre = LOAD(Floats, keys->centres + page * width + channel);
+            FOR_UNROLLED (int r = 0; r < count; r++)
+                centre_scores[r] = multiply_add(centre, LOAD(Floats, team->rows[r].query + channel), centre_scores[r]);
+        }
+        const Floats sums = reduce_rows(SUM, centre_scores);
+        for (const int stop = chunk->page_stops[page]; i < stop; i += LANES) {
+            const Floats zeros = LOAD(Floats, keys->zeros + i), scales = LOAD(Floats, keys->scales + i);
+            const Ints is_centred = LOAD(Ints, keys->is_centred + i);
+            FOR_UNROLLED (int r = 0; r < count; r++) {
+                Floats x = multiply_add(zeros, minus_sums[r], LOAD(Floats, team->scores[r] + i));
+                x = multiply_add(x, scales, keep(is_centred, splat(sums[r])));
+                STORE(team->scores[r] + i, x);
+                most[r] = greater(x, most[r]);
             }
+        }
     }
-    const float max = lane_max(greater(most[0], most[1]));
-    if (max == row->max) return;
+    return reduce_rows(MAXIMUM, most);
+}
+
+/* Applies the cap and the biases, and returns each row's greatest score. */
+static Floats adjust_scores(Team *restrict team, int tokens, float softcap) {
+    Floats most[MAX_ROWS];
+    for (int r = 0; r < MAX_ROWS; r++) {
+        Floats greatest = splat(-INFINITY);
+        for (int i = 0; r < team->count && i < tokens; i += LANES) {
+            Floats x = LOAD(Floats, team->scores[r] + i);
+            if (softcap != 0) x = soft_cap(x, softcap * LOG2_E);
+            if (team->bias_of[r]) {
+                const Floats bias = LOAD(Floats, team->bias_of[r] + i);
+                x = keep(bias != -INFINITY, x) + bias;
+            }
+            STORE(team->scores[r] + i, x);
+            greatest = greater(x, greatest);
+        }
+        most[r] = greatest;
+    }
+    return reduce_rows(MAXIMUM, most);
+}
+
+static void raise_max(Row *row, float max, int width) {
     if (row->max != -INFINITY) {
         const float decay = exp2_nonpositive(splat(row->max - max))[0];
-        scale_row(row->output, decay, layout->sides[VALUES].padded_width);
-        scale_row(row->coded_output, decay, layout->sides[VALUES].padded_width);
+        scale_row(row->output, decay, width);
+        scale_row(row->coded_output, decay, width);
         row->sum *= decay;
     }
     row->max = max;
 }
 
-/* Turns scores into probabilities times the values' scales, in place, and returns the largest. Adds the centres. */
-INLINE float weigh_scores(float *restrict scores, Row *row, const Chunk *chunk, int width) {
-    const ChunkSide *values = &chunk->sides[VALUES];
-    const float base = row->max == -INFINITY ? 0 : row->max;
-    Floats sum = splat(0), largest = splat(0);
-    for (int page = 0, i = 0; page < chunk->pages; page++) {
-        Floats centred = splat(0);
-        for (const int stop = chunk->page_stops[page]; i < stop; i += LANES) {
-            const Floats probability = exp2_nonpositive(LOAD(Floats, scores + i) - base);
-            /* A hidden token's scale may be NaN. */
-            const Floats weight = keep(probability != 0.0f, probability * LOAD(Floats, values->scales + i));
-            STORE(scores + i, weight);
-            sum += probability, largest = greater(weight, largest);
-            centred += keep(LOAD(Ints, values->is_centred + i), probability);
+/* Turns a row's scores into probabilities, yet to be summed across lanes. Only a hidden token's must be exactly 0. */
+INLINE Floats exponentiate(float *scores, int tokens, float max, const bool may_hide) {
+    const float base = max == -INFINITY ? 0 : max;
+    Floats sum = splat(0);
+    if (tokens % (4 * LANES))
+        for (int i = 0; i < TILE; i += LANES) STORE(scores + tokens + i, splat(-INFINITY));
+    for (int at = 0; at < tokens; at += 4 * LANES) {
+        Floats x[4];
+        Ints is_too_small[4];
+        FOR_UNROLLED (int i = 0; i < 4; i++) {
+            x[i] = LOAD(Floats, scores + at + i * LANES) - base;
+            if (may_hide) is_too_small[i] = x[i] < LEAST_EXPONENT;
+            else x[i] = greater(splat(LEAST_EXPONENT), x[i]);
         }
-        const float share = lane_sum(centred);
-        if (chunk->has_centres && share != 0) add_scaled(row->output, values->centres + page * width, share, width);
+        exp2_in_range(x, 4);
+        FOR_UNROLLED (int i = 0; i < 4; i++) {
+            if (may_hide) x[i] = keep(~is_too_small[i], x[i]);
+            STORE(scores + at + i * LANES, x[i]);
+        }
+        sum += (x[0] + x[1]) + (x[2] + x[3]);
     }
-    row->sum += lane_sum(sum);
-    return lane_max(largest);
+    return sum;
 }
 
-/* Stores `numbers` as weights of `unit`, and returns the sum of their products with `zeros`, as they were rounded.
- * A NaN does not survive as an integer, but it does in that sum. */
-INLINE float store_row_as(const Products kind, void *restrict weights, const float *numbers, const float *zeros,
-                          int count, float unit) {
+/* Adds the values' centres to the outputs, multiplies the probabilities by the values' scales, and returns a unit for
+ * each row's products. */
+INLINE Floats weigh_values(const int count, Team *restrict team, const Chunk *chunk, const Side *side, Products kind,
+                           const bool may_hide) {
+    const ChunkSide *values = &chunk->sides[VALUES];
+    const int width = side->padded_width;
+    Floats sums[MAX_ROWS] = {{0}}, largest[MAX_ROWS] = {{0}};
+    for (int page = 0, i = 0; page < chunk->pages; page++) {
+        Floats centred[MAX_ROWS] = {{0}};
+        for (const int stop = chunk->page_stops[page]; i < stop; i += LANES) {
+            const Floats scales = LOAD(Floats, values->scales + i);
+            const Ints is_centred = LOAD(Ints, values->is_centred + i);
+            FOR_UNROLLED (int r = 0; r < count; r++) {
+                const Floats probability = LOAD(Floats, team->scores[r] + i);
+                Floats weight = probability * scales;
+                if (may_hide) weight = keep(probability != 0.0f, weight); /* A hidden token's scale may be NaN. */
+                STORE(team->scores[r] + i, weight);
+                sums[r] += weight, centred[r] += keep(is_centred, probability);
+                largest[r] = larger_magnitude(weight, largest[r]);
+            }
+        }
+        const Floats shares = reduce_rows(SUM, centred);
+        if (!chunk->has_centres || !any(shares != 0.0f)) continue;
+        float *outputs[MAX_ROWS];
+        FOR_UNROLLED (int r = 0; r < count; r++) outputs[r] = team->rows[r].output;
+        const float *centres = values->centres + page * width;
+        for (int channel = 0; channel < width; channel += LANES) {
+            const Floats centre = LOAD(Floats, centres + channel);
+            FOR_UNROLLED (int r = 0; r < count; r++)
+                STORE(outputs[r] + channel, multiply_add(centre, splat(shares[r]), LOAD(Floats, outputs[r] + channel)));
+        }
+    }
+    FOR_UNROLLED (int r = 0; r < count; r++) sums[r] = narrow_totals(sums[r]);
+    return weight_units(kind, side->bits, CHUNK, reduce_rows(LARGEST_MAGNITUDE, largest), reduce_rows(MAXIMUM, sums));
+}
+
+/* Stores `numbers` as weights of `unit`, and returns their products with `zeros` as they were rounded, yet to be
+ * summed across lanes. */
+INLINE Floats store_row_as(const Products kind, void *restrict weights, const float *numbers, const float *zeros,
+                           int count, float unit) {
     const float inverse = 1 / unit;
     Floats sums[2] = {{0}};
     for (int i = 0; i < count; i += 2 * LANES) {
         Floats x[] = {LOAD(Floats, numbers + i) * inverse, LOAD(Floats, numbers + i + LANES) * inverse};
         store_weights(kind, weights, i, x);
-        UNROLL for (int v = 0; v < 2; v++)
+        FOR_UNROLLED (int v = 0; v < 2; v++)
             sums[v] = multiply_add(x[v], zeros ? LOAD(Floats, zeros + i + v * LANES) : splat(1), sums[v]);
     }
-    return lane_sum(sums[0] + sums[1]) * unit;
+    return (sums[0] + sums[1]) * unit;
 }
 
 /* Sets `coded_query` from `query`. */
@@ -152,31 +239,53 @@ static void round_query(Row *row, Products kind, const Side *keys) {
 #define REORDER(BITS) \
     if (keys->bits == BITS) \
         for (int at = 0; at < width; at += 16) \
-            UNROLL for (int i = 0; i < 16; i++) ordered[at + i] = row->query[at + channel_at(i, 4, fields_of(BITS))];
+            FOR_UNROLLED (int i = 0; i < 16; i++) ordered[at + i] = row->query[at + channel_at(i, 4, fields_of(BITS))];
     FOR_EACH_BIT_WIDTH(REORDER)
 #undef REORDER
-    Floats largest = splat(0);
-    for (int i = 0; i < width; i += LANES) largest = greater(absolute(LOAD(Floats, row->query + i)), largest);
-    row->query_unit = weight_unit(kind, lane_max(largest));
-    row->query_sum = store_row_as(kind, row->coded_query, ordered, NULL, width, row->query_unit);
+    Floats largest = splat(0), positive = splat(0), negative = splat(0);
+    for (int i = 0; i < width; i += LANES) {
+        const Floats x = LOAD(Floats, ordered + i);
+        largest = larger_magnitude(absolute(x), largest);
+        positive += greater(x, splat(0)), negative -= lesser(x, splat(0));
+    }
+    const Floats bounds = reduce_rows(
+        LARGEST_MAGNITUDE, (Floats[MAX_ROWS]){largest, greater(narrow_totals(positive), narrow_totals(negative))});
+    row->query_unit = weight_units(kind, keys->bits, width, bounds, splat(bounds[1]))[0];
+    row->query_sum = lane_sum(store_row_as(kind, row->coded_query, ordered, NULL, width, row->query_unit));
 }
 
-static void weigh_rows(float scores[][CHUNK], Row *rows, int count, const float *const *biases, const Chunk *chunk,
-                       const Layout *layout, float softcap, Products kind) {
-    /* Each stage ends in a sum or a maximum that the next one waits for, so the rows take turns. */
-    for (int r = 0; r < count; r++) {
-        if (softcap == 0 && !biases[r]) finish_scores(scores[r], &rows[r], chunk, layout, NULL, 0);
-        else finish_scores(scores[r], &rows[r], chunk, layout, biases[r], softcap);
+/* From the team's products with a chunk's keys to its rows' `weights`. */
+static void weigh_rows(Team *team, const Chunk *chunk, const Layout *layout, float softcap, Products kind) {
+    const Side *values = &layout->sides[VALUES];
+    Floats most = {0}, units = {0}, sums[MAX_ROWS] = {{0}}, zero_terms[MAX_ROWS] = {{0}};
+#define FINISH(COUNT) \
+    if (team->count == COUNT) most = finish_scores(COUNT, team, chunk, layout->sides[KEYS].padded_width);
+    FOR_EACH_ROW_COUNT(FINISH)
+#undef FINISH
+    if (softcap != 0 || team->is_biased) most = adjust_scores(team, chunk->count, softcap);
+    for (int r = 0; r < team->count; r++) {
+        Row *row = &team->rows[r];
+        if (most[r] > row->max) raise_max(row, most[r], values->padded_width);
+        if (team->bias_of[r]) sums[r] = exponentiate(team->scores[r], chunk->count, row->max, true);
+        else sums[r] = exponentiate(team->scores[r], chunk->count, row->max, false);
     }
-    for (int r = 0; r < count; r++)
-        rows[r].weight_unit =
-            weight_unit(kind, weigh_scores(scores[r], &rows[r], chunk, layout->sides[VALUES].padded_width));
+#define WEIGH(COUNT) \
+    if (team->count == COUNT) \
+        units = team->is_biased ? weigh_values(COUNT, team, chunk, values, kind, true) \
+                                : weigh_values(COUNT, team, chunk, values, kind, false);
+    FOR_EACH_ROW_COUNT(WEIGH)
+#undef WEIGH
 #define STORE_ROWS(KIND) \
-    for (int r = 0; kind == KIND && r < count; r++) \
-        rows[r].zero_term = store_row_as(KIND, rows[r].weights, scores[r], chunk->sides[VALUES].zeros, chunk->count, \
-                                         rows[r].weight_unit);
+    for (int r = 0; kind == KIND && r < team->count; r++) { \
+        Row *row = &team->rows[r]; \
+        row->weight_unit = units[r]; \
+        zero_terms[r] = store_row_as(KIND, row->weights, team->scores[r], chunk->sides[VALUES].zeros, chunk->count, \
+                                     row->weight_unit); \
+    }
     FOR_EACH_KIND(STORE_ROWS)
 #undef STORE_ROWS
+    const Floats sum_of = reduce_rows(SUM, sums), zero_term_of = reduce_rows(SUM, zero_terms);
+    for (int r = 0; r < team->count; r++) team->rows[r].sum += sum_of[r], team->rows[r].zero_term = zero_term_of[r];
 }
 
 #endif

@@ -1,5 +1,5 @@
 /* Vectors as wide as a register: 32 bytes with AVX2, else 16. The compiler's own operators do most of the work, and
- * `vectors_avx2.h` and `vectors_portable.h` each define the same few operations that it cannot find by itself. */
+ * a file for each instruction set defines the same few operations that it cannot find by itself. */
 #ifndef HQC_VECTORS_H
 #define HQC_VECTORS_H
 
@@ -9,7 +9,7 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define FOR_UNROLLED _Pragma("GCC unroll 16") for
 
 /* `PER_LANE(f)` lists `f(0)`, `f(1)` and so on. */
 #ifdef HQC_AVX2
@@ -64,10 +64,11 @@ INLINE Floats keep(Ints condition, Floats x) { return (Floats)(condition & (Ints
 /* Adding this leaves a float's nearest integer, ties to even, in its low bits. */
 static const float ROUNDER = 12582912.0f;
 INLINE Floats round_to_even(Floats x) { return (x + ROUNDER) - ROUNDER; }
-INLINE Words nearest_integer(Floats x) { return (Words)(x + ROUNDER) - (Words)splat(ROUNDER); }
 
 #ifdef HQC_AVX2
 #include "vectors_avx2.h"
+#elif defined(__aarch64__)
+#include "vectors_neon.h"
 #else
 #include "vectors_portable.h"
 #endif
@@ -81,13 +82,13 @@ INLINE Floats across(Floats x, int distance) {
 }
 
 INLINE float lane_sum(Floats x) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += across(x, distance);
+    FOR_UNROLLED (int distance = LANES / 2; distance; distance /= 2) x += across(x, distance);
     return x[0];
 }
 
 /* No lane may be NaN. */
 INLINE float lane_max(Floats x) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) x = greater(x, across(x, distance));
+    FOR_UNROLLED (int distance = LANES / 2; distance; distance /= 2) x = greater(x, across(x, distance));
     return x[0];
 }
 
@@ -105,22 +106,31 @@ INLINE void transpose_words(Words x[4]) {
 
 /* Lane `i` of `x[k]` becomes word `k` of the line at `lines + i * stride`. */
 INLINE void load_across_lines(Words x[4], const uint8_t *lines, ptrdiff_t stride) {
-    UNROLL for (int i = 0; i < 4; i++) x[i] = load_pieces(lines + i * stride, 4 * stride);
+    FOR_UNROLLED (int i = 0; i < 4; i++) x[i] = load_pieces(lines + i * stride, 4 * stride);
     transpose_words(x);
 }
 
 /* NaN stays NaN. */
 INLINE Floats clamp(Floats x, float lowest, float highest) { return greater(splat(lowest), lesser(splat(highest), x)); }
 
-/* 2^x for x <= 0, to 4e-6 relative. Exactly 0 below 2^-60, so that no later product is subnormal, which is slow. */
+/* Weights below this power of two do not count, so that no later product is subnormal, which is slow. */
+static const float LEAST_EXPONENT = -60;
+
+/* 2^x for `LEAST_EXPONENT <= x <= 0`, to 4e-6 relative. Each step waits for the last, so several vectors take turns. */
+INLINE void exp2_in_range(Floats *x, const int count) {
+    static const float TERMS[] = {9.5828e-3f, 5.59064e-2f, 2.4024099e-1f, 6.9312419e-1f, 1}; /* Of least error. */
+    Floats shifted[4], series[4];
+    FOR_UNROLLED (int i = 0; i < count; i++) shifted[i] = x[i] + (ROUNDER + 127), series[i] = splat(TERMS[0]);
+    FOR_UNROLLED (int i = 0; i < count; i++) x[i] -= shifted[i] - (ROUNDER + 127);
+    FOR_UNROLLED (int term = 1; term < 5; term++)
+        FOR_UNROLLED (int i = 0; i < count; i++) series[i] = multiply_add(series[i], x[i], splat(TERMS[term]));
+    FOR_UNROLLED (int i = 0; i < count; i++) x[i] = series[i] * (Floats)((Words)shifted[i] << 23);
+}
+
 INLINE Floats exp2_nonpositive(Floats x) {
-    const Floats shifted = x + (ROUNDER + 127), fraction = x - (shifted - (ROUNDER + 127));
-    Floats series = splat(9.5828e-3f); /* The polynomial of least relative error that is 1 at 0. */
-    series = multiply_add(series, fraction, splat(5.59064e-2f));
-    series = multiply_add(series, fraction, splat(2.4024099e-1f));
-    series = multiply_add(series, fraction, splat(6.9312419e-1f));
-    series = multiply_add(series, fraction, splat(1.0f));
-    return keep(~(x < -60.0f), series * (Floats)((Words)shifted << 23));
+    const Ints is_too_small = x < LEAST_EXPONENT;
+    exp2_in_range(&x, 1);
+    return keep(~is_too_small, x);
 }
 
 #endif

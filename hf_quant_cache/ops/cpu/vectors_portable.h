@@ -1,6 +1,7 @@
 /* The operations that `vectors.h` needs of each instruction set, in the compiler's own vectors. */
 
 typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
+typedef int8_t HalfBytes __attribute__((vector_size(2 * LANES)));
 typedef int16_t LaneShorts __attribute__((vector_size(2 * LANES)));
 
 INLINE Floats choose(Ints condition, Floats yes, Floats no) {
@@ -9,14 +10,18 @@ INLINE Floats choose(Ints condition, Floats yes, Floats no) {
 /* These two return `b` where either is NaN. */
 INLINE Floats greater(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats lesser(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE Words greater_words(Words a, Words b) { return (Words)choose(a > b, (Floats)a, (Floats)b); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+/* Ties go to even, and NaN to any integer. */
+INLINE Ints nearest_integer(Floats x) { return (Ints)((Words)(x + ROUNDER) - (Words)splat(ROUNDER)); }
 INLINE bool any(Ints condition) { return condition[0] | condition[1] | condition[2] | condition[3]; }
 
 /* As many pieces of 16 bytes as a vector holds, `stride` apart. */
 INLINE Words load_pieces(const uint8_t *first, ptrdiff_t stride) { return LOAD(Words, first); }
-/* These four take signed numbers, which must fit. */
+/* These five take signed numbers, which must fit. */
 INLINE Ints load_bytes(const void *bytes) { return CONVERT(LOAD(LaneBytes, bytes), Ints); }
 INLINE Ints load_shorts(const void *shorts) { return CONVERT(LOAD(LaneShorts, shorts), Ints); }
+INLINE Shorts widen_bytes(const void *bytes) { return CONVERT(LOAD(HalfBytes, bytes), Shorts); }
 INLINE Shorts pack_shorts(Ints a, Ints b) {
     const LaneShorts both[] = {CONVERT(a, LaneShorts), CONVERT(b, LaneShorts)};
     return LOAD(Shorts, both);
@@ -28,7 +33,7 @@ INLINE void store_bytes(void *target, Ints a, Ints b) {
 /* Byte `i` of each word becomes the byte of that word which byte `i` of `picks` names. */
 INLINE Words pick_bytes(Words x, uint32_t picks) {
     Words picked = {0};
-    UNROLL for (int i = 0; i < 32; i += 8) picked |= (x >> 8 * (picks >> i & 3) & 255) << i;
+    FOR_UNROLLED (int i = 0; i < 32; i += 8) picked |= (x >> 8 * (picks >> i & 3) & 255) << i;
     return picked;
 }
 

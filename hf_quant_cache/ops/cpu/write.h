@@ -119,8 +119,9 @@ static void scatter_states(const Context *context, const int64_t *slots, const A
         for (int64_t head = 0; head < layout->heads && slots[token] >= 0; head++) {
             uint8_t *record = record_at(context, slots[token] / layout->page_tokens, head);
             for (int is_value = 0; record && is_value < 2; is_value++)
-                write_token(record, (int)(slots[token] % layout->page_tokens), row_of(&states[is_value], 0, token, head),
-                            states[is_value].element, context, &layout->sides[is_value], head);
+                write_token(record, (int)(slots[token] % layout->page_tokens),
+                            row_of(&states[is_value], 0, token, head), states[is_value].element, context,
+                            &layout->sides[is_value], head);
         }
 }
 

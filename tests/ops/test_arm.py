@@ -1,0 +1,74 @@
+"""The Arm builds' answers, from an emulator. Debian has the tools in gcc-aarch64-linux-gnu and qemu-user."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_quant_cache import ops
+from hf_quant_cache.ops import cpu
+
+from ..conftest import Backend
+from .cases import Case, assert_rows_close, exact_attention, has_byte_weights
+from .test_attend import causal_mask, make_query
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and {EMULATOR}"),
+]
+
+BUILD_OF_PROCESSOR = {"cortex-a72": "portable", "neoverse-n1": "dotprod"}
+CASES = [  # With the query heads for each KV head, and the query length.
+    (Case("int8", "balanced", padding=3, key_width=128, value_width=20), 4, 1),
+    (Case("int4", padding=0, tokens=1100, heads=1, value_code="int5"), 3, 1),
+    (Case("int5", padding=0, key_width=96, value_code="int3"), 2, 19),
+    (Case("int3", padding=0, tokens=1100, heads=1, key_width=80, value_code="int2"), 1, 2),
+    (Case("int2", key_width=32, value_code="int4", page_tokens=256), 1, 1),
+    (Case("fp8", value_code="fp8_e5m2", page_tokens=16), 4, 3),
+    (Case("fp8_e5m2", "static", value_code="fp8"), 3, 1),
+    (Case("int4", "asymmetric", value_code="int8"), 2, 1),
+]
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    folder, program = Path(cpu.__file__).parent, tmp_path_factory.mktemp("arm") / "run_kernels"
+    sources = [Path(__file__).with_name("run_kernels.c"), *folder.glob("build*.c")]
+    flags = ["-O1", "-static", "-ffp-contract=off", f"-I{folder}"]
+    subprocess.run([COMPILER, *flags, *sources, "-lm", "-o", program], check=True)
+    return program
+
+
+def test_arm_agrees_with_this_processor_and_with_float64_attention(program):
+    backend = Backend("cpu")
+    for case, group, steps in CASES:
+        case = replace(case, batch=1, dtype=torch.bfloat16)
+        states, own = case.states(), replace(case, tokens=steps, seed=1).states()
+        query, (empty, *_) = make_query(case, group, steps).float(), case.empty(backend, states)
+        store, context, stored = case.filled(backend, states)
+        constants = torch.empty(case.heads, 0) if store.constants is None else store.constants
+        keys, values, *sizes = cpu._describe(store.layout)
+        numbers = [*sum(keys + values, ()), *sizes, len(store.pages), context.block_table.shape[1], constants.shape[1]]
+        numbers += [case.tokens, query.shape[1], steps, case.key_width**-0.5]
+        marks = [context.exact.marks] if context.exact else []
+        given = [empty.pages, context.block_table, constants, *marks, states[0], own[0], states[1], own[1], query]
+        history = (torch.cat([old, new.double()], 2) for old, new in zip(stored, own, strict=True))
+        expected = exact_attention(query, *history, causal_mask(steps, case.tokens + steps, 10**6))
+        memory = as_bytes(store.pages, *ops.read(store, context))
+
+        for processor, build in BUILD_OF_PROCESSOR.items():
+            command = [EMULATOR, "-cpu", processor, program, *(str(float(number)) for number in numbers)]
+            result = subprocess.run(command, input=as_bytes(*given), capture_output=True, check=True)
+            assert result.stderr.decode() == build
+            is_same = result.stdout.startswith(memory)
+            assert is_same, (case, build)
+            output = torch.frombuffer(bytearray(result.stdout[len(memory) :]), dtype=torch.float32)
+            assert_rows_close(output.view(expected.shape), expected, backend, has_byte_weights(store, context))
+
+
+def as_bytes(*tensors):
+    return b"".join(tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors if tensor.numel())
