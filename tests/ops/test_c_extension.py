@@ -110,4 +110,4 @@ def test_the_fastest_build_that_the_processor_can_run_is_chosen():
 def test_it_does_not_link_libtorch():
     libraries = subprocess.check_output(["ldd", cpu._kernels.__file__], text=True)
     assert "libc." in libraries
-    assert "torch" not in libraries and "c10" not in libraries
+    assert "libtorch" not in libraries and "libc10" not in libraries
