@@ -83,9 +83,9 @@ def _use_backend(name, monkeypatch):
         pytest.importorskip("triton")
     if backend.is_interpreted:
         hasten_the_interpreter()
-    if backend.name == "cpu" or backend.device == "cuda":
-        monkeypatch.delenv("HF_QUANT_CACHE_BACKEND", raising=False)  # These must be what the device gets unasked.
-    else:
+    if backend.name == "cpu":
+        monkeypatch.delenv("HF_QUANT_CACHE_BACKEND", raising=False)  # It must be what the device gets unasked.
+    else:  # On a GPU this skips the self-check, which would compile more kernels, and hide the failure of one.
         monkeypatch.setenv("HF_QUANT_CACHE_BACKEND", name)
     if name not in OLDER_BUILDS:
         yield backend

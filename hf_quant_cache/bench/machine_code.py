@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..formats import STORED_TYPES, Scheme
-from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS
+from ..formats import STORED_TYPES
+from ..ops.self_check import empty_sequences, sample_layout
 from .absent_gpu import TARGETS, Launch, absent_gpu, cuobjdump
 
 USUAL_OPERATIONS = ("write", "scatter", "read", "decode", "prefill")
@@ -40,20 +40,12 @@ class Figures:
 
 def operations(code: str, scales: str = "dynamic", width: int | str = 128) -> dict[str, Callable[[], Any]]:
     """Calls on one layer of Llama-3.1-8B's shape with 32,768 tokens, whose memory is never touched."""
-    scheme, tokens = Scheme(STORED_TYPES[code], None if scales == "dynamic" else (1.0,)), 32768
+    tokens, layout = 32768, partial(sample_layout, STORED_TYPES[code], scales == "dynamic", 8, int(width))
     states, query = (torch.empty(1, heads, 512, int(width), dtype=torch.bfloat16) for heads in (8, 32))
-    pool, store = (
-        ops.allocate((scheme, scheme), states, states, tokens // 64, 64, centred)._replace(backend="triton")
-        for centred in (False, True)
+    (pool, _), (store, context) = (
+        empty_sequences(layout(is_centred), "triton", states.device, tokens) for is_centred in (False, True)
     )
-    table, exact = torch.zeros(1, tokens // 64, dtype=torch.int32), None
-    if store.layout.centre_dtype is not None:
-        firsts, recents = (
-            torch.empty(1, 8, rows, store.layout.exact_width, dtype=torch.int16)
-            for rows in (FIRST_TOKENS, RECENT_TOKENS)
-        )
-        exact = ops.Exact(firsts, recents, table.new_zeros(1, 4))
-    context = ops.Context(table, tokens - 512, tokens, 0, tokens, exact)
+    context = context._replace(length=tokens - 512)
     attend, causal = partial(ops.attend, store, context), ops.Scoring(0.1, causal_window=tokens)
     options = ops.Scoring(0.1, 50.0, torch.empty(32), torch.empty(1, 1, 512, tokens), 1000)
     return {

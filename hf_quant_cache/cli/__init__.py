@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import bench, calibrate, evaluate, generate, inspect
+from . import bench, calibrate, doctor, evaluate, generate, inspect
 from .terminal import plain_output
 
 COMMANDS: dict[str, ModuleType] = {
@@ -19,6 +19,7 @@ COMMANDS: dict[str, ModuleType] = {
     "calibrate": calibrate,
     "evaluate": evaluate,
     "bench": bench,
+    "doctor": doctor,
 }
 
 

@@ -68,7 +68,8 @@ def attention_kernel(
     keys: tl.tuple,  # [batch, heads, steps, width] with `T.writes` or `T.has_own`, and else None
     values: tl.tuple,
     scoring: tl.tuple,  # The mask, the sinks, and stand-ins for the static scales. Each may be None.
-    results: tl.tuple,  # The output [batch, steps, heads * group, value width], and the splits' states and tickets.
+    output: tl.tensor,  # Contiguous [batch, steps, heads * group, value width]
+    scratch: tl.tuple,  # The splits' states and tickets.
     page_count: tl.int32,
     entries: tl.int32,
     firsts_count: tl.int32,
@@ -77,12 +78,12 @@ def attention_kernel(
     window: tl.int32,
     origin: tl.int32,
     columns: tl.int32,
+    group: tl.int32,  # Query heads per KV head.
     steps: tl.int32,
     causal_window: tl.int32,
     mask_batch_stride: tl.int64,  # Each is 0 where the mask broadcasts.
     mask_head_stride: tl.int64,
     mask_step_stride: tl.int64,
-    program_tickets: tl.int32,
     scale: tl.float32,
     softcap: tl.float32,
     L: tl.constexpr,
@@ -91,9 +92,9 @@ def attention_kernel(
     K: tl.constexpr = L.keys
     V: tl.constexpr = L.values
     mask, sinks, qk_scale, v_scale = scoring
-    output, partials, tickets = results
+    partials, tickets = scratch
     program, split, most_splits = tl.program_id(0), tl.program_id(1) - T.writers, tl.num_programs(1) - T.writers
-    row_blocks = tl.cdiv(T.group * steps, T.rows)
+    row_blocks = tl.cdiv(group * steps, T.rows)
     sequence, head = program // row_blocks // L.heads, program // row_blocks % L.heads
     first_row = (row_blocks - 1 - program % row_blocks) * T.rows  # Later rows see more, so they start first.
     h = open_head(memory, (page_count, entries, firsts_count, recents_count, length), sequence, head, L)
@@ -114,14 +115,14 @@ def attention_kernel(
                 return
 
     # Row `r` is step `r // group` of the group's `r % group`-th query head. Spare rows repeat the last one.
-    is_row = first_row + tl.arange(0, T.rows) < T.group * steps
-    row = tl.minimum(first_row + tl.arange(0, T.rows), T.group * steps - 1)
-    query_heads, step = head * T.group + row % T.group, row // T.group
+    is_row = first_row + tl.arange(0, T.rows) < group * steps
+    row = tl.minimum(first_row + tl.arange(0, T.rows), group * steps - 1)
+    query_heads, step = head * group + row % group, row // group
     first_position = h.length - (0 if T.has_own else steps)
-    lowest = tl.maximum(origin, first_position + first_row // T.group - causal_window + 1)
+    lowest = tl.maximum(origin, first_position + first_row // group - causal_window + 1)
     highest = origin + columns
     if T.is_causal:
-        highest = tl.minimum(highest, first_position + (first_row + T.rows - 1) // T.group + 1)
+        highest = tl.minimum(highest, first_position + (first_row + T.rows - 1) // group + 1)
     start, stop = tl.maximum(lowest, h.length - window), tl.minimum(highest, h.length)
 
     # The grid is fixed for a CUDA graph's sake; the length decides how many of its splits have work.
@@ -173,8 +174,8 @@ def attention_kernel(
             plain = load_rows(query_rows, is_row, K)
             state = add_own_tokens(state, rows, plain, score_unit, own, own_start, own_stop, L, T)
 
-    partials += program.to(tl.int64) * most_splits * (T.rows * (V.span + 2))
-    is_last, state = merge_splits(state, partials, tickets + program * program_tickets, split, splits, is_row, T)
+    partials += program.to(tl.int64) * most_splits * T.state_floats
+    is_last, state = merge_splits(state, partials, tickets + program * T.tickets, split, splits, is_row, T)
     if is_last:
         top, total, weight = state
         if sinks is not None:
@@ -183,6 +184,6 @@ def attention_kernel(
         if not T.has_own:
             total = unrotate(total, h.constants, V)
         channels = tl.arange(0, V.span)[None, :]
-        targets = ((sequence.to(tl.int64) * steps + step) * (L.heads * T.group) + query_heads) * V.width
+        targets = ((sequence.to(tl.int64) * steps + step) * (L.heads * group) + query_heads) * V.width
         total = round_to(total, output.dtype.element_ty).to(output.dtype.element_ty)
         tl.store(output + targets[:, None] + channels, total, is_row[:, None] & (channels < V.width))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .addressing import TILE, Head, find_pages, is_first, load_centre, locate, word_pointers
 from .softmax import NO_SCORE, Rows, exponent_of, product, restrict, weigh
-from .unpacking import int8_as_half, load_codes, unpack_token_scales
+from .unpacking import as_strands, int8_as_half, load_strands, unpack_token_scales
 
 
 @triton.jit
@@ -17,10 +17,33 @@ def centre_as_half(page: tl.tensor, L: tl.constexpr, S: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def is_coded(h: Head, rows: Rows, positions: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """Whether the rows read `positions` from their codes, if their page exists."""
-    is_live = (positions >= rows.start) & (positions < tl.minimum(rows.stop, rows.exact_from))
+def is_coded(h: Head, rows: Rows, first: tl.tensor, BLOCK: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    """Which tokens of a block are read from their codes."""
+    positions = first + tl.arange(0, BLOCK)
+    found = find_pages(h, first if L.page_tokens % BLOCK == 0 else positions, L)[1]
+    count = tl.where(found, tl.maximum(tl.minimum(rows.stop, rows.exact_from) - rows.start, 0), 0)
+    is_live = (positions - rows.start).to(tl.uint32) < count.to(tl.uint32)
     return is_live & ~is_first(h, positions) if L.is_centred else is_live
+
+
+@triton.jit
+def _score(q: tl.tuple, keys: tl.tuple, T: tl.constexpr) -> tl.tensor:
+    """`[rows, tokens]`, from strands. Keys of one line stand for every token."""
+    scores = tl.zeros((T.rows, T.block), tl.float32)
+    for strand in tl.static_range(len(q)):
+        scores = product(q[strand], tl.trans(tl.broadcast_to(keys[strand], (T.block, q[0].shape[1]))), scores, T)
+    return scores
+
+
+@triton.jit
+def _add(totals: tl.tuple, weights: tl.tensor, values: tl.tuple, T: tl.constexpr) -> tl.tuple:
+    """The strands of `totals + weights @ values`. Values of one line stand for every token."""
+    weights = weights.to(tl.float16)
+    sums = ()
+    for strand in tl.static_range(len(totals)):
+        lines = tl.broadcast_to(values[strand], (T.block, totals[0].shape[1]))
+        sums += (product(weights, lines, totals[strand], T),)  # type: ignore[assignment]
+    return sums
 
 
 @triton.jit
@@ -42,17 +65,18 @@ def decode_blocks(
     row_offset = -tl.sum(q.to(tl.float32), 1)[:, None] * row_scale  # What one unit of a key's zero point adds.
     if not K.is_dynamic:
         row_offset *= tl.load(h.constants + K.constants_at + 1)
-    top, total = tl.full((T.rows,), NO_SCORE, tl.float32), tl.zeros((T.rows, V.span), tl.float32)
+    top, totals = tl.full((T.rows,), NO_SCORE, tl.float32), as_strands(tl.zeros((T.rows, V.span), tl.float32), V)
+    queries = as_strands(q, K)
     # These are summed over tokens only at the end: each such sum makes the threads wait for each other.
     probabilities, zero_terms = tl.zeros((T.rows, BLOCK), tl.float32), tl.zeros((T.rows, BLOCK), tl.float32)
     for block in tl.range(first_block, first_block + blocks, num_stages=T.stages):
         first = block * BLOCK
-        pages, slots, found = locate(h, first, BLOCK, 1, L)
+        pages, slots, _ = locate(h, first, BLOCK, 1, L)
         tile_pages, tile_slots, _ = locate(h, first, BLOCK, TILE, L)
         positions = (first + tl.arange(0, BLOCK))[None, :]
         # Loads are unmasked, so slots without a token give any finite values; their weights are zero.
-        scores = product(q, tl.trans(load_codes(tile_pages, tile_slots, False, K)), None, T)
-        values = load_codes(tile_pages, tile_slots, True, V)
+        scores = _score(queries, load_strands(tile_pages, tile_slots, False, K), T)
+        values = load_strands(tile_pages, tile_slots, True, V)
         if K.is_dynamic:
             key_words = tl.load(word_pointers(pages, slots, K))[None, :]
             key_scale, key_zero = unpack_token_scales(key_words, K)
@@ -67,9 +91,9 @@ def decode_blocks(
             page = h.pages + find_pages(h, first, L)[0]
             key_centre, key_centre_scale = centre_as_half(page, L, K)
             value_centre, value_centre_scale = centre_as_half(page, L, V)
-            centre_scores = product(q, tl.trans(tl.broadcast_to(key_centre, (BLOCK, K.span))), None, T)
+            centre_scores = _score(queries, as_strands(key_centre, K), T)
             scores = tl.fma(centre_scores * row_scale, tl.where(key_words < 0, key_centre_scale, 0.0), scores)
-        is_live = found[None, :] & is_coded(h, rows, positions, L)
+        is_live = is_coded(h, rows, first, BLOCK, L)[None, :]
         scores, is_seen = restrict(scores, is_live, positions, rows, T.is_history_causal, T)
 
         if V.is_dynamic:
@@ -83,16 +107,17 @@ def decode_blocks(
         else:
             top, decay, weights = weigh(top, scores, None)
         decay = decay[:, None]
-        probabilities, total = tl.fma(probabilities, decay, weights), total * decay
+        probabilities = tl.fma(probabilities, decay, weights)
+        totals = (totals[0] * decay, totals[1] * decay) if len(totals) == 2 else (totals[0] * decay,)
         if L.is_centred:
-            centred = (weights * tl.where(is_seen, centre_scale, 0.0)).to(tl.float16)
-            total = product(centred, tl.broadcast_to(value_centre, (BLOCK, V.span)), total, T)
+            totals = _add(totals, weights * tl.where(is_seen, centre_scale, 0.0), as_strands(value_centre, V), T)
         if V.is_dynamic:
             weights *= tl.where(is_seen, scale, 0.0)
             if V.is_integer:
                 zero_terms = tl.fma(weights, zero, zero_terms * decay)
-        total = product(weights.to(tl.float16), values, total, T)
+        totals = _add(totals, weights, values, T)
 
+    total = tl.interleave(totals[0], totals[1]) if len(totals) == 2 else totals[0]
     weight = tl.sum(probabilities, 1)
     offset = tl.sum(zero_terms, 1) if V.is_dynamic else weight * tl.load(h.constants + V.constants_at + 1)
     return top, total * V.half_unit - offset[:, None], weight

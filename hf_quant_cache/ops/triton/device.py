@@ -1,10 +1,13 @@
-"""What the plans need to know of a GPU, as Triton's driver reports it."""
+"""What the plans and launches need to know of a GPU, as Triton's driver reports it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 import triton
+from triton.compiler import make_backend
 from triton.runtime import driver
 
 
@@ -15,15 +18,27 @@ class Device:
     multiprocessors: int
     shared_bytes: int  # That one program may use.
     warp_threads: int
-    is_interpreted: bool = False
+    compiler: Any  # Triton's backend for it. None in the interpreter.
+    current_stream: Callable[[], int]
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.compiler is None
 
 
 @cache
 def describe(place: torch.device) -> Device:
     if triton.knobs.runtime.interpret:
-        return Device(place, 0, 2, 1 << 20, 32, is_interpreted=True)
+        return Device(place, 0, 2, 1 << 20, 32, None, lambda: 0)
     with torch.cuda.device(place if place.type == "cuda" else -1):
-        target = driver.active.get_current_target()
-        properties = driver.active.utils.get_device_properties(driver.active.get_current_device())
-    capability = target.arch if target.backend == "cuda" else 0
-    return Device(place, capability, properties["multiprocessor_count"], properties["max_shared_mem"], target.warp_size)
+        target, index = driver.active.get_current_target(), driver.active.get_current_device()
+        properties = driver.active.utils.get_device_properties(index)
+    return Device(
+        place,
+        target.arch if target.backend == "cuda" else 0,
+        properties["multiprocessor_count"],
+        properties["max_shared_mem"],
+        target.warp_size,
+        make_backend(target),
+        partial(driver.active.get_current_stream, index),
+    )

@@ -1,23 +1,26 @@
 """Launching a kernel in less time than Triton's own route takes, which is longer than a short kernel runs.
 
-A kernel's parameters are of three kinds, in this order. Tuples hold tensors and strides, on whose types, alignment and
-sizes Triton specialises. Numbers are annotated with their type, and never specialised on. `Facts` are constexprs.
+A kernel's parameters are of three kinds, in this order. First come tensors and strides, mostly in tuples, on whose
+types, alignment and sizes Triton specialises. Numbers are annotated with their type, and never specialised on. `Facts`
+are constexprs.
 """
 
 import inspect
+import logging
+import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import make_backend
-from triton.runtime import driver
 from triton.runtime.jit import native_specialize_impl
 
 from .device import Device
 
 Grid = tuple[int, int, int]
+_RUNTIME = triton.knobs.runtime
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -42,31 +45,43 @@ class Launcher:
     """One kernel with its constexprs, on one device."""
 
     def __init__(self, function: Any, device: Device, warps: int, *facts: Facts) -> None:
-        self.function, self.device, self.warps, self.facts = function, device, warps, facts
+        self.function, self.device, self.facts = function, device, facts
         # A multiplication fused with the addition after it would change a token's codes. Loops ask for `tl.fma`.
         self._options = {"num_warps": warps, "enable_fp_fusion": False}
         self._index = device.place.index if device.place.type == "cuda" else -1
         self._compiled: dict[Any, Any] = {}
-        self._backend = None
 
     def compile(self, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> Any:
         """Compile and load it. Raises `OutOfResources` if it does not fit the device."""
+        start = time.monotonic()
         with torch.cuda.device(self._index):
             compiled = self.function.warmup(*tuples, *numbers, *self.facts, grid=(1,), **self._options)
             compiled[1, 1, 1]  # Loads it.
-            self._backend = make_backend(driver.active.get_current_target())
-        self._compiled[native_specialize_impl(self._backend, tuples, False, True, True)] = compiled
+        if self._index >= 0 and time.monotonic() - start > 2:  # It was not in Triton's cache.
+            _explain_the_wait()
         return compiled
 
-    def __call__(self, grid: Grid, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
-        if self.device.is_interpreted:
+    def __call__(self, grid: Grid, stream: int, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
+        if (compiler := self.device.compiler) is None:
             return self.function[grid](*tuples, *numbers, *self.facts)
         # Triton launches on the current device, which under `device_map` need not be the layer's.
         if self._index >= 0 and self._index != torch.cuda.current_device():
             with torch.cuda.device(self._index):
-                return self(grid, tuples, numbers)
+                return self(grid, stream, tuples, numbers)
         # The key is Triton's own specialisation, which differs by vendor: AMD's asks whether a storage is under 2 GiB.
-        compiled = self._backend and self._compiled.get(
-            native_specialize_impl(self._backend, tuples, False, True, True)
-        )
-        (compiled or self.compile(tuples, numbers))[grid](*tuples, *numbers, *self.facts)
+        key = native_specialize_impl(compiler, tuples, False, True, True)
+        if (compiled := self._compiled.get(key)) is None:
+            compiled = self._compiled[key] = self.compile(tuples, numbers)
+        hook = _RUNTIME.launch_enter_hook
+        if getattr(hook, "calls", hook):  # A profiler is listening.
+            compiled[grid](*tuples, *numbers, *self.facts, stream=stream)
+        else:
+            handles = compiled.function, compiled.packed_metadata
+            compiled.run(*grid, stream, *handles, None, None, None, *tuples, *numbers, *self.facts)
+
+
+@cache  # Once.
+def _explain_the_wait() -> None:
+    logging.getLogger(__name__).warning(
+        "hf_quant_cache is compiling GPU kernels for this model, which can take a minute. Triton keeps them on disk."
+    )

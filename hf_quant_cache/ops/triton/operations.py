@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..arguments import (
@@ -11,7 +10,6 @@ from ..arguments import (
     Pair,
     Scoring,
     Store,
-    empty_attention_output,
     empty_states,
     with_contiguous_rows,
 )
@@ -26,7 +24,7 @@ from .plans import (
     scatter_launcher,
     write_launcher,
 )
-from .tickets import tickets_of
+from .scratch import scratch_of
 
 plans: dict[tuple[Any, ...], AttentionPlan] = {}
 
@@ -38,11 +36,13 @@ def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
             context.counter.fill_(context.length)
         return
     launch = write_launcher(store.layout, describe(keys.device))
+    scratch_of(launch.device)  # A prompt comes before any CUDA graph, which would own what is allocated in it.
     part = launch.facts[0].part_tokens
     parts = (tokens + 2 * part - 2) // part  # The first token may be anywhere in its part.
     memory, counts = _describe_context(store, context, context.counter)
     numbers = (*counts, context.origin + context.columns, tokens, parts)
-    launch((batch * heads * parts, 2, 1), (memory, _strided(keys), _strided(values)), numbers)
+    tuples = (memory, _strided(keys), _strided(values))
+    launch((batch * heads * parts, 2, 1), launch.device.current_stream(), tuples, numbers)
 
 
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -51,7 +51,8 @@ def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         launch = scatter_launcher(store.layout, describe(pages.device))
         memory = (pages, pages.stride(0), store.constants, with_contiguous_rows(slots))
         states = [(side, 0, side.stride(1), side.stride(0)) for side in map(with_contiguous_rows, (keys, values))]
-        launch((-(-tokens // launch.facts[1].chunk), store.layout.heads, 2), (memory, *states), (len(pages), tokens))
+        grid = (-(-tokens // launch.facts[1].chunk), store.layout.heads, 2)
+        launch(grid, launch.device.current_stream(), (memory, *states), (len(pages), tokens))
 
 
 def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Tensor | None, Tensor | None]:
@@ -66,85 +67,89 @@ def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Ten
         blocks = -(-(origin + columns) // block) - origin // block
         memory, counts = _describe_context(store, context, None)
         grid = (len(table) * store.layout.heads * blocks, 2, 1)
-        launch(grid, (memory, (keys, values)), (*counts, window, origin, columns, blocks))
+        numbers = (*counts, window, origin, columns, blocks)
+        launch(grid, launch.device.current_stream(), (memory, (keys, values)), numbers)
     return keys, values
 
 
 def attend(
     store: Store, context: Context, query: Tensor, scoring: Scoring, new: Pair | None, own: Pair | None
 ) -> Tensor:
+    """Every layer of every step comes through here, and at short contexts this is slower than the kernel."""
     layout, device = store.layout, describe(query.device)
     batch, query_heads, steps, _ = query.shape
     if new is not None and not (batch and steps == 1 == new[0].shape[2]):
         write(store, context, *new)  # Several tokens may push others out of the exact ones, which then need codes.
         new = None
-    output = empty_attention_output(store, query)
+    output = query.new_empty(batch, steps, query_heads, layout.values.width)
     if not (batch and steps):
         return output
 
     scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
     _, _, window, origin, columns, _, counter = context
-    mask_strides: Any = (0, 0, 0)
+    mask_strides: tuple[int, ...] = (0, 0, 0)
     if mask is not None:
         mask = with_contiguous_rows(mask)
-        mask_strides = [stride * (size > 1) for size, stride in zip(mask.shape[:3], mask.stride(), strict=False)]
+        sizes, strides = mask.shape, mask.stride()
+        mask_strides = strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1)
     group = query_heads // layout.heads
-    is_causal = causal_window > 0 and steps > 1
+    rows, is_causal = group * steps, causal_window > 0 and steps > 1
     step = (  # The fields of `Step`, which takes longer to build.
-        group,
-        min(power_of_two(group * steps), 128),
-        own is not None or (steps > 1 and group * steps > DECODE_ROWS),
+        8 if rows <= 8 else min(power_of_two(rows), 128),
+        own is not None or (steps > 1 and rows > DECODE_ROWS),
         new is not None,
         own is not None,
         is_causal,
         is_causal and (own is None or causal_window < columns),
         mask is not None,
-        bool(mask_strides[1] or mask_strides[2]),
-        bool(softcap),
+        mask_strides[1] + mask_strides[2] > 0,
+        softcap != 0,
     )
     memory, counts = _describe_context(store, context, None if new is None else counter)
     pair = new or own
     keys, values = (None, None) if pair is None else (_strided(pair[0]), _strided(pair[1]))
     extras = (mask, None if sinks is None else with_contiguous_rows(sinks), qk_scale, v_scale)
-    tuples = (memory, _strided(query), keys, values, extras)
-    causal_window = min(causal_window or POSITION_LIMIT, POSITION_LIMIT)
-    numbers = (*counts, window, origin, columns, steps, causal_window, *mask_strides)
-    scratch = tickets_of(device)
+    if not 0 < causal_window < POSITION_LIMIT:
+        causal_window = POSITION_LIMIT
+    numbers = (*counts, window, origin, columns, group, steps, causal_window, *mask_strides, scale, softcap)
+    scratch, stream = scratch_of(device), device.current_stream()
     if (plan := plans.get((layout, device, step))) is None:
-        example = (*tuples, (output, scratch.unused, scratch.take(1))), (*numbers, 0, scale, softcap)
-        plan = plans[layout, device, step] = plan_attention(layout, device, Step(*step), *example)
+        example = (memory, _strided(query), keys, values, extras, output, scratch.take(stream, 0, 0))
+        plan = plans[layout, device, step] = plan_attention(layout, device, Step(*step), example, numbers)
 
     launch, tiling, wanted = plan
-    programs = batch * layout.heads * -(-group * steps // tiling.rows)
-    blocks = min(window, columns) // tiling.block + tiling.last_split_blocks
-    splits = min(wanted // programs, blocks // tiling.min_blocks, tiling.fan_in**2)
-    partials, program_tickets = scratch.unused, 0
-    if splits > 1:
-        partials = output.new_empty(
-            programs * splits * tiling.rows * (launch.facts[0].values.span + 2), dtype=torch.float32
-        )
-        program_tickets = tiling.fan_in + 1
-    results = (output, partials, scratch.take(programs * program_tickets))
-    grid = (programs, max(splits, 1) + tiling.writers, 1)
-    launch(grid, (*tuples, results), (*numbers, program_tickets, scale, softcap))
+    programs = batch * layout.heads * -(-rows // tiling.rows)
+    blocks = (window if window < columns else columns) // tiling.block + tiling.last_split_blocks
+    splits = min(wanted // programs, blocks // tiling.min_blocks, tiling.most_splits) or 1
+    room = scratch.take(stream, programs * splits * tiling.state_floats, (splits > 1) * programs * tiling.tickets)
+    grid = (programs, splits + tiling.writers, 1)
+    launch(grid, stream, (memory, _strided(query), keys, values, extras, output, room), numbers)
     return output
 
 
-def _strided(states: Tensor) -> tuple[Any, ...]:
-    states = with_contiguous_rows(states)
-    return (states, *states.stride()[:3])
+def _strided(states: Tensor) -> tuple[Tensor, int, int, int]:
+    batch_stride, head_stride, token_stride, channel_stride = states.stride()
+    if channel_stride != 1 or type(states) is not Tensor:
+        states = with_contiguous_rows(states)
+        batch_stride, head_stride, token_stride, _ = states.stride()
+    return states, batch_stride, head_stride, token_stride
 
 
 def _describe_context(store: Store, context: Context, counter: Tensor | None) -> tuple[tuple[Any, ...], ...]:
     """The two tuples that `open_head` takes."""
-    pages, table, length, exact = store.pages, context.block_table, context.length, context.exact
-    if isinstance(length, Tensor):
+    _, pages, constants, _ = store
+    table, length, _, _, _, exact, _ = context
+    lengths = lengths_stride = firsts = firsts_stride = recents = marks = None
+    firsts_count = recents_count = 0
+    if not isinstance(length, int):
         lengths, lengths_stride, length = length, length.ndim, 0
-    else:
-        lengths, lengths_stride, length = None, None, min(max(length, 0), POSITION_LIMIT)
-    memory = (pages, pages.stride(0), store.constants, table, lengths, lengths_stride, counter)
-    if exact is None:
-        return (*memory, None, None, None, None), (pages.shape[0], table.shape[1], 0, 0, length)
-    firsts, recents, marks = exact
-    counts = (pages.shape[0], table.shape[1], firsts.shape[0], recents.shape[0], length)
-    return (*memory, marks, firsts, firsts.stride(0), recents), counts
+    elif not 0 <= length <= POSITION_LIMIT:
+        length = min(max(length, 0), POSITION_LIMIT)
+    if exact is not None:
+        firsts, recents, marks = exact
+        firsts_stride, firsts_count, recents_count = firsts.stride()[0], firsts.shape[0], recents.shape[0]
+    stride = pages.stride()[0]
+    return (
+        (pages, stride, constants, table, lengths, lengths_stride, counter, marks, firsts, firsts_stride, recents),
+        (pages.shape[0], table.shape[1], firsts_count, recents_count, length),
+    )

@@ -18,6 +18,7 @@ from .reading import read_kernel
 from .writing import scatter_kernel, write_kernel
 
 DECODE_ROWS = 16  # Up to this many query rows for each KV head are a short step.
+_FAN_IN = 8  # How many splits one program merges, at each of two levels.
 _REGISTERS = 1 << 16  # Of a multiprocessor on NVIDIA.
 
 
@@ -40,8 +41,7 @@ TUNED: dict[tuple[int, int, int, bool], Tiling] = {}
 class Step(NamedTuple):
     """What an attention kernel is compiled for, beside its layout."""
 
-    group: int  # Query heads per KV head.
-    rows: int  # Query rows per KV head, rounded up to a power of two, up to the most that a program takes.
+    rows: int  # Query rows per KV head, as a power of two from the least to the most that a program takes.
     is_long: bool
     writes: bool
     has_own: bool
@@ -177,7 +177,10 @@ def plan_attention(
             exact_block=min(tiling.block, 32),
             own_block=tiling.block,
             last_split_blocks=tiling.min_blocks * facts.is_centred,  # What the exact tokens cost.
-            fan_in=8,
+            fan_in=_FAN_IN,
+            most_splits=_FAN_IN**2,
+            tickets=_FAN_IN + 1,
+            state_floats=tiling.rows * (facts.values.span + 2),
             merge_unroll=1 if step.is_long else 4,
         )
         launcher = Launcher(attention_kernel, device, tiling.warps, facts, tiling_facts)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from .addressing import TILE, Head, find_pages, load_rows, locate, state_rows, word_pointers
+from .addressing import FIRST_TOKENS, TILE, Head, find_pages, load_rows, locate, state_rows, word_pointers
 from .decode import centre_as_half, is_coded
 from .softmax import HEADROOM, NO_SCORE, Rows, add_tokens, exponent_of, normalised, power_below, restrict
-from .unpacking import load_codes, unpack_token_scales
+from .unpacking import load_codes, load_value_codes, unpack_token_scales
 
 
 @triton.jit
@@ -15,29 +15,50 @@ def _dequantize(
 ) -> tl.tuple:
     """A block as float16 `[tokens, span]`, and the power of two that it counts in. Static scales are left out."""
     tile_pages, tile_slots, _ = locate(h, first, BLOCK, TILE, L)
-    x = load_codes(tile_pages, tile_slots, S.is_value, S)
+    pages, slots, _ = locate(h, first, BLOCK, 1, L)
+    x = load_value_codes(pages, slots, S) if S.is_value else load_codes(tile_pages, tile_slots, False, S)
     if S.is_dynamic:
-        pages, slots, _ = locate(h, first, BLOCK, 1, L)
-        words = tl.where(is_live, tl.load(word_pointers(pages, slots, S)), 0)
+        words = tl.load(word_pointers(pages, slots, S))
         scale, zero = unpack_token_scales(words, S)
         largest = scale * ((S.highest - S.lowest) / 2**13)  # The unit puts the largest element below 2^15.
         if L.is_centred:
             centre, centre_scale = centre_as_half(h.pages + find_pages(h, first, L)[0], L, S)
-            centre = centre.to(tl.float32) * centre_scale
-            reach = tl.max(tl.abs(centre)) if L.has_half_centres else centre_scale * 127
-            largest += tl.where(words < 0, reach / 2**13, 0.0)
-        unit, inverse = power_below(tl.max(tl.where(largest < float("inf"), largest, 0.0)))
+            if L.has_half_centres:
+                centre, power = normalised(centre.to(tl.float32))
+                centre_scale *= tl.max(power)
+            largest += tl.where(words < 0, centre_scale / 64, 0.0)
+        largest = tl.where(largest < float("inf"), largest, float("inf") if S.is_value else 0.0)
+        largest = tl.max(tl.where(is_live, largest, 0.0))
+        unit, inverse = power_below(largest)
+        scale *= inverse
+        if S.is_value:
+            # A weight of zero hides only finite values. So all become finite, and the unit carries a live one's NaN.
+            scale = tl.where(scale < 2**14 / (S.highest - S.lowest), scale, 0.0)
+            unit = tl.where(largest < float("inf"), unit, largest - largest)
         if S.is_integer:
             x -= zero.to(tl.float16)[:, None]
-        x *= (scale * (inverse * S.half_unit)).to(tl.float16)[:, None]
+        x *= (scale * S.half_unit).to(tl.float16)[:, None]
         if L.is_centred:
-            centre *= inverse
-            centre = tl.where(tl.abs(centre) < 2.0**15, centre, 0.0).to(tl.float16)  # Else no live token has it.
-            x = tl.fma(tl.where(words < 0, 1.0, 0.0).to(tl.float16)[:, None], centre, x)
+            centre_scale *= inverse
+            centre_scale = tl.where(centre_scale < 128, centre_scale, 0.0)  # Else no live token has it.
+            high = centre_scale.to(tl.float16)
+            if not S.is_value:  # A large offset's score would magnify the rounding of its scale.
+                low = (centre_scale - high.to(tl.float32)).to(tl.float16)
+                x = tl.fma(tl.where(words < 0, low, 0.0)[:, None], centre, x)
+            x = tl.fma(tl.where(words < 0, high, 0.0)[:, None], centre, x)
     else:
         x -= (tl.load(h.constants + S.constants_at + 1) / S.half_unit).to(tl.float16)
         unit = tl.full((), S.half_unit, tl.float32)
     return x, unit
+
+
+@triton.jit
+def _has_gaps(h: Head, rows: Rows, first: tl.tensor, BLOCK: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    """Whether `is_coded` may be false somewhere in a block that lies in one page."""
+    is_cut = (first < rows.start) | (first + BLOCK > tl.minimum(rows.stop, rows.exact_from))
+    if L.is_centred:
+        is_cut |= first < h.first + FIRST_TOKENS
+    return is_cut | (find_pages(h, first, L)[1] == 0)
 
 
 @triton.jit
@@ -58,13 +79,16 @@ def prefill_blocks(
     for block in tl.range(first_block, first_block + blocks, num_stages=T.stages):
         first = block * BLOCK
         positions = first + tl.arange(0, BLOCK)
-        is_live = locate(h, first, BLOCK, 1, L)[2] & is_coded(h, rows, positions, L)
+        is_live = is_coded(h, rows, first, BLOCK, L)
         keys, key_unit = _dequantize(h, first, is_live, BLOCK, L, L.keys)
         scores = tl.dot(q, tl.trans(keys)) * (row_scale * key_unit)[:, None]
-        scores, _ = restrict(scores, is_live[None, :], positions[None, :], rows, T.is_history_causal, T)
+        if T.has_mask or T.has_softcap or T.is_history_causal or L.page_tokens % BLOCK != 0:
+            scores, _ = restrict(scores, is_live[None, :], positions[None, :], rows, T.is_history_causal, T)
+        elif _has_gaps(h, rows, first, BLOCK, L):
+            scores = tl.where(is_live[None, :], scores, float("-inf"))
         values, value_unit = _dequantize(h, first, is_live, BLOCK, L, L.values)
         # As in `weigh`, but one exponent serves all the tokens, and so goes into the subtraction.
-        exponent = exponent_of(value_unit.to(tl.int32, bitcast=True))
+        exponent = exponent_of(value_unit.to(tl.int32, bitcast=True)) + (value_unit - value_unit)
         new_top = tl.maximum(top, tl.max(scores, 1) + (exponent - HEADROOM))
         decay, weights = tl.exp2(top - new_top), tl.exp2(scores - (new_top - exponent)[:, None])
         top, weight = new_top, tl.fma(weight, decay, tl.sum(weights, 1) * tl.exp2(-exponent))

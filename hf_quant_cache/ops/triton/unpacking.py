@@ -7,7 +7,7 @@ bits of a float16, and on NVIDIA (`S.is_packed`) four at a time.
 import triton
 import triton.language as tl
 
-from .addressing import load_plane
+from .addressing import load_plane, plane_pointers
 
 # Four codes in $2 become two pairs of float16 in $0 and $1.
 # int8: a byte under the exponent of 1024 is 1024 + byte, and flipping the sign bit makes the byte code + 128.
@@ -92,21 +92,63 @@ def _fp8_as_half(codes: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.
 
 
 @triton.jit
-def load_codes(pages: tl.tensor, slots: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """The tiles that start at `slots`, as float16 `[tokens, span]` in units of `S.half_unit`.
+def _as_half(high: tl.tensor, low: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """A code's planes as float16 `[tokens, span]` in units of `S.half_unit`. `low` is None if it has but one.
 
     With FINITE, bytes that are no code read as finite too.
     """
-    plane = load_plane(pages, slots, S.high_bits, S)
     if not S.is_integer:
-        half = _fp8_as_half(plane, FINITE, S)
+        half = _fp8_as_half(high, FINITE, S)
     elif S.bits == 8:
-        half = int8_as_half(plane, S)
+        half = int8_as_half(high, S)
     else:
-        half = _fields(plane, S.high_bits, 0, S.high_bits, S)
+        half = _fields(high, S.high_bits, 0, S.high_bits, S)
         if S.low_bits:
-            half += _fields(load_plane(pages, slots, S.low_bits, S), S.low_bits, 0, S.low_bits, S)
+            half += _fields(low, S.low_bits, 0, S.low_bits, S)
     return half
+
+
+@triton.jit
+def load_codes(pages: tl.tensor, slots: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """`_as_half` of the tiles that start at `slots`."""
+    low = load_plane(pages, slots, S.low_bits, S) if S.low_bits else None
+    return _as_half(load_plane(pages, slots, S.high_bits, S), low, FINITE, S)
+
+
+@triton.jit
+def _value_plane(pages: tl.tensor, slots: tl.tensor, BITS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    pointers, exists = plane_pointers(pages, slots, BITS, S)
+    pointers = tl.max_contiguous(pointers, (4, 1))
+    return tl.load(pointers) if S.padded_width == S.span else tl.load(pointers, exists, 0)
+
+
+@triton.jit
+def load_value_codes(pages: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Finite codes, of which each thread gets only four tokens: it will have to work out the scale of each."""
+    low = _value_plane(pages, slots, S.low_bits, S) if S.low_bits else None
+    return _as_half(_value_plane(pages, slots, S.high_bits, S), low, True, S)
+
+
+@triton.jit
+def as_strands(x: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """`[rows, span]` as a tuple: its even and its odd channels where a byte holds two codes, and else itself."""
+    if S.bits == 4:
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], S.span // 2, 2)))
+        strands = (even, odd)
+    else:
+        strands = (x,)  # type: ignore[assignment]
+    return strands
+
+
+@triton.jit
+def load_strands(pages: tl.tensor, slots: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """`as_strands(load_codes(...))`. Interleaving the codes would take them through shared memory once more."""
+    if S.bits == 4:
+        plane = load_plane(pages, slots, 4, S)
+        strands = (_fields(plane, 4, 0, 8, S), _fields(plane, 4, 4, 8, S))
+    else:
+        strands = (load_codes(pages, slots, FINITE, S),)  # type: ignore[assignment]
+    return strands
 
 
 @triton.jit

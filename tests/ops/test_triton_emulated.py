@@ -1,0 +1,45 @@
+"""The PTX that Triton compiles, run by an emulator: inline assembly, tensor cores, shared memory and barriers.
+
+A compilation takes seconds, so the formats are spread over the kernels.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ..shared import shared_path
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.offline_compile
+
+
+def emulated(target, *cases):
+    """The program compares each operation with the reference, and says what ran."""
+    paths = [
+        shared_path("ptx_emulator"),
+        Path(__file__).parents[2],
+        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
+    ]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    output = subprocess.check_output([sys.executable, "-m", "tests.ops.emulated", target, *cases], env=environment)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_a_decode_step_is_one_launch_that_writes_and_merges_its_splits():
+    *steps, odd = emulated("sm_90", "int4/dynamic/64:decode", "fp8/static/64:decode,odd")
+    for step in steps:
+        [(kernel, grid)] = step["launches"]
+        assert [kernel] == step["compiled"] == ["attention_kernel"] and grid[1] > 1
+    assert odd["compiled"] == ["scatter_kernel"] * 2
+
+
+@pytest.mark.slow
+def test_prompts_long_steps_and_reading():
+    operations = emulated("sm_80", "int3/dynamic/64:write,read", "int8/dynamic/64:prefill", "int2/dynamic/32:read")
+    kernels = [[kernel for kernel, _ in operation["launches"]] for operation in operations]
+    assert kernels == [["write_kernel"], ["read_kernel"], ["attention_kernel"], ["read_kernel"]]
