@@ -160,6 +160,8 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes)
         self._backend, block = cache.backend, max(each.bytes_per_block for each in cache.cache_allocators.values())
         self._bytes_per = {"slot": cache.recents.slot_bytes, "block": block, "sector": cache.bytes_per_sector}
+        if cache.backend != "triton":  # Only now have the kernels had their check. The reference cannot be captured.
+            batching.use_cuda_graph = (False, False)
         scheduler_class = stock.SCHEDULER_MAPPING[batching.scheduler_type]
         inbox, cancellations = (self.input_queue, self.cancel_queue) if self.is_tp_driver else (None, None)
         processor = stock.ContinuousBatchProcessor(
