@@ -93,7 +93,7 @@ def _on_floats(
     )
     if isinstance(scoring, str):
         raise ValueError(f'attn_implementation="{NAME}" cannot be used. {scoring}')
-    mask, scale, softcap, sinks = scoring
+    mask, scale, softcap, sinks, _ = scoring
     return float_attention(query, key, value, mask, scale or query.shape[3] ** -0.5, softcap or 0.0, sinks), None
 
 

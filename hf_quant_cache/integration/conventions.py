@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
-# Flash and flex attention never build a whole mask. We do, so we take only their short steps.
-MAX_DECODE_STEP = 16
+from ..ops.arguments import NO_WINDOW
 
 # Arguments that models pass on, and that leave the result of attention with a mask as it is.
 _WITHOUT_EFFECT = frozenset(
@@ -43,12 +42,13 @@ Keywords = dict[str, Any]
 
 
 class Scoring(NamedTuple):
-    """How scores become weights. The fields are the arguments of `ops.attend`."""
+    """How scores become weights. The fields are those of `ops.Scoring`."""
 
     mask: Tensor | None
     scale: float | None
     softcap: float | None
     sinks: Tensor | None
+    causal_window: int = 0
 
 
 def sdpa(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
@@ -78,24 +78,25 @@ def flash(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: K
         return reason
     is_causal = _is_causal(module, keywords)
     is_plain_window = window is None or (is_causal and isinstance(window, int))
-    if steps > MAX_DECODE_STEP or not is_plain_window or (mask is not None and mask.shape[1:] != (columns,)):
-        return "Flash attention was not called as for a decode step."
+    if not is_plain_window or (mask is not None and mask.shape[1:] != (columns,)):
+        return "Flash attention got a window or a mask of a kind that the kernel does not take."
     seen = None if mask is None else mask.bool()[:, None, None]
-    is_cut = window is not None and window < columns
-    if is_causal and (steps > 1 or is_cut):
+    # The kernel's own window counts padding too, and is for several queries.
+    if window is not None and window < columns and (seen is not None or steps == 1):
         is_real = query.new_ones((1, 1, 1, columns), dtype=torch.bool) if seen is None else seen
         positions = is_real.cumsum(3)
-        distance = positions[..., -steps:].mT - positions
-        seen = is_real & (distance >= 0) & (distance < (window or columns))
-    return scoring(query, columns, seen, keywords)
+        seen = is_real & (positions > positions[..., -steps:].mT - window)
+    result = scoring(query, columns, seen, keywords)
+    if isinstance(result, str) or not is_causal or steps == 1:
+        return result
+    return result._replace(causal_window=window if window and seen is None else NO_WINDOW)
 
 
 def flex(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
     if reason := _unknown(keywords, _FLEX):
         return reason
-    steps = query.shape[2]
-    if steps > MAX_DECODE_STEP or not (mask is None or (isinstance(mask, BlockMask) and mask.shape[2] == steps)):
-        return "Flex attention was not called as for a decode step."
+    if not (mask is None or (isinstance(mask, BlockMask) and mask.shape[2] == query.shape[2])):
+        return "Flex attention got something other than a block mask for its queries."
     return scoring(query, columns, None if mask is None else _dense(mask, query), keywords)
 
 
@@ -147,7 +148,8 @@ def _dense(mask: Any, query: Tensor) -> Tensor:
     """bool `[batch | 1, heads | 1, steps, keys]` from a `BlockMask`, which keeps it for the layers that follow."""
     if (dense := getattr(mask, "_dense_for_quantized_cache", None)) is None:
         batch, heads, steps, columns = mask.shape
-        blocks = mask.to_dense().bool()[:, :, :1].repeat_interleave(mask.BLOCK_SIZE[1], 3)[..., :columns]
+        blocks = mask.to_dense().bool().repeat_interleave(mask.BLOCK_SIZE[1], 3)[..., :columns]
+        blocks = blocks[:, :, torch.arange(steps, device=blocks.device) // mask.BLOCK_SIZE[0]]
         dense = create_mask(mask.mask_mod, batch, heads, steps, columns, blocks.device) & blocks
         mask._dense_for_quantized_cache = dense
     return dense.to(query.device)

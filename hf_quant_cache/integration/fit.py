@@ -1,6 +1,9 @@
 """Models that cannot run on our cache are refused by name, before any work."""
 
-from transformers import PreTrainedModel
+from functools import partial
+from weakref import WeakSet
+
+from transformers import GenerationMixin, PreTrainedModel
 
 from ..cache import CompressedTensorsCache
 from ..layer_specs import LayerSpec
@@ -11,10 +14,16 @@ _GROWING_ONLY = frozenset(
     {"cpmant", "fsmt", "git", "kosmos-2", "kosmos_2_text_model", "led", "moshi", "prophetnet", "t5gemma2", "xlm"}
 )
 
+_accepted: WeakSet[PreTrainedModel] = WeakSet()  # Every step asks.
+
 
 def check_takes_our_cache(model: PreTrainedModel) -> None:
+    if model in _accepted:
+        return
     name = type(model).__name__
-    if not model._supports_default_dynamic_cache():
+    # A model without a head lacks the method, which goes by the class's name and so fits it too.
+    by_name = partial(GenerationMixin._supports_default_dynamic_cache.__func__, type(model))
+    if not getattr(model, "_supports_default_dynamic_cache", by_name)():
         raise ValueError(f"{name} keeps a cache of its own kind, which cannot be quantized.")
     for spec in _declared_layers(model):
         if spec.has_keys_of_its_own_kind:
@@ -22,6 +31,7 @@ def check_takes_our_cache(model: PreTrainedModel) -> None:
                 f"{name} has layers of type {spec.kind!r}, which CompressedTensorsCache cannot store. "
                 "Use transformers' default cache for this model."
             )
+    _accepted.add(model)
 
 
 def check_knows_the_layers(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:

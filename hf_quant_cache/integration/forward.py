@@ -9,10 +9,10 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from ..cache import CompressedTensorsCache
+from ..storage import SHORT_STEP
 from . import steps
-from .conventions import MAX_DECODE_STEP
 from .fingerprint import record_or_check
-from .fit import check_fixed_size, check_knows_the_layers
+from .fit import check_fixed_size, check_knows_the_layers, check_takes_our_cache
 from .handover import takes_a_cache
 from .pairs import our_half, self_attention_half
 from .patch import Patch
@@ -37,6 +37,7 @@ def _watch(call: Callable[..., Any]) -> Callable[..., Any]:
         cache = None if torch.compiler.is_compiling() else our_half(_cache_in(kwargs))
         if cache is None or getattr(steps.running.get(), "cache", None) is cache:  # Or a model inside the one called.
             return call(model, *args, **kwargs)
+        check_takes_our_cache(model)
         check_knows_the_layers(model, cache)
         check_fixed_size(model, cache)
         record_or_check(model, cache)
@@ -51,7 +52,7 @@ def _watch(call: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             steps.running.reset(token)
         _check_history(model, cache, outputs, kwargs.get("use_cache", False))
-        if length and _length(cache) - length <= MAX_DECODE_STEP:
+        if length and _length(cache) - length <= SHORT_STEP:
             _judged_caches.add(cache)
             if cache.stats().dequantized_calls > dequantized_calls and not step.was_warned_of:
                 _warn_of_dequantizing(model, step.why_dequantized)

@@ -16,6 +16,6 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Ten
     """The kernel's answer for a quantized pair, or the reason why it has none."""
     history = shared_history(keys, values)
     assert history is not None
-    mask, scale, softcap, sinks = scoring
+    mask, scale, softcap, sinks, causal_window = scoring
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return history.attend(query, ops.Scoring(float(scale), float(softcap or 0), sinks, mask))
+    return history.attend(query, ops.Scoring(float(scale), float(softcap or 0), sinks, mask, causal_window))

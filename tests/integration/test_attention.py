@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -85,34 +86,62 @@ def flash_in_torch(query, key, value, padding, *, softmax_scale, sliding_window,
     """Flash attention's contract, request by request. States are `[batch, tokens, heads, dim]`."""
     output = torch.zeros_like(query)
     for row in range(len(query)):
-        real = slice(None) if padding is None else padding[row].bool()
+        real = key.new_ones(key.shape[1]).bool() if padding is None else padding[row].bool()
+        asking = real[-query.shape[1] :]
         keys, values = (states[row, real].repeat_interleave(2, 1).transpose(0, 1) for states in (key, value))
-        steps = min(query.shape[1], keys.shape[1])
-        scores = query[row, -steps:].transpose(0, 1) @ keys.mT * softmax_scale
+        steps = int(asking.sum())
+        scores = query[row, asking].transpose(0, 1) @ keys.mT * softmax_scale
         scores = (scores / softcap).tanh() * softcap if softcap else scores
         past = keys.shape[1] - steps
-        seen = torch.ones(steps, keys.shape[1]).tril(past).triu(past - (sliding_window or 10**6) + 1)
-        sinks = (torch.full((4,), -torch.inf) if s_aux is None else s_aux).view(4, 1, 1).expand(4, steps, 1)
+        seen = query.new_ones(steps, keys.shape[1]).tril(past).triu(past - (sliding_window or 10**6) + 1)
+        sinks = (query.new_full((4,), -torch.inf) if s_aux is None else s_aux).view(4, 1, 1).expand(4, steps, 1)
         weights = torch.cat([scores + seen.log(), sinks], 2).softmax(2)[..., :-1]
-        output[row, -steps:] = (weights @ values).transpose(0, 1)
+        output[row, asking] = (weights @ values).transpose(0, 1)
     return output
 
 
-@pytest.mark.parametrize("padding", [0, 40])
-@pytest.mark.parametrize("knows_windows", [True, False])
-@pytest.mark.parametrize("family", ["Gemma 2", "gpt-oss"])
-def test_decode_steps_under_flash_attention_are_fused(family, knows_windows, padding, monkeypatch):
+# After the prompt come one token, a short step, and long ones, of which the second is longer than the window.
+STEPS = [PROMPT, 1, 7, 17, 90, 1]
+STEP_TOLERANCES = {"Llama": TOLERANCE, "Gemma 2": 0.009, "gpt-oss": 0.023}
+PADDINGS = {"none": slice(0), "at the start": slice(40), "between two turns": slice(70, 90)}
+
+
+def logits_in_steps(model, cache, ids, mask):
+    ends = list(accumulate(STEPS))
+    outputs = [
+        model(ids[:, a:b], attention_mask=mask[:, :b], **{CACHE_ARGUMENT: cache}) for a, b in pairwise([0, *ends])
+    ]
+    return torch.cat([output.logits for output in outputs[1:]], 1)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma 2", "gpt-oss"])
+def test_steps_of_any_length_under_eager_attention_are_fused(family):
+    model, (ids, mask) = tiny_model(family, "eager"), prompts(batch=2, length=sum(STEPS), padding=40).values()
+    cache = CompressedTensorsCache(Config.dynamic(model_config=model.config))
+    logits = logits_in_steps(model, cache, ids, mask)
+    assert (cache.stats().fused_calls, cache.stats().dequantized_calls) == (2 * 5, 0)
+    assert logit_error(logits, model(ids, attention_mask=mask).logits[:, PROMPT:]) < STEP_TOLERANCES[family]
+
+
+@pytest.mark.parametrize(
+    ("family", "knows_windows", "padding"),
+    [
+        *(("Gemma 2", knows, padding) for knows in (True, False) for padding in ("none", "at the start")),
+        ("Gemma 2", False, "between two turns"),  # A layer that knew its window would spend some of it on padding.
+        ("gpt-oss", True, "none"),
+        ("gpt-oss", False, "at the start"),
+    ],
+)
+def test_steps_of_any_length_under_flash_attention_are_fused(native, family, knows_windows, padding, monkeypatch):
     monkeypatch.setattr(flash_attention, "_flash_attention_forward", flash_in_torch)
-    model, (ids, mask) = tiny_model(family), prompts(batch=2, padding=padding).values()
-    expected = model(ids, attention_mask=mask).logits[:, 88:]
+    model = tiny_model(family, device=native.device)
+    ids, mask = prompts(batch=2, length=sum(STEPS), device=native.device).values()
+    mask[0, PADDINGS[padding]] = 0
     model.config._attn_implementation_internal = "flash_attention_2"
     cache = CompressedTensorsCache(Config.dynamic(model_config=model.config if knows_windows else None))
-    logits = [
-        model(ids[:, start:end], attention_mask=mask[:, :end], **{CACHE_ARGUMENT: cache}).logits
-        for start, end in [(0, 88), (88, 89), (89, 96)]
-    ]
-    assert route_of(cache) == "fused"
-    assert logit_error(torch.cat(logits[1:], 1), expected) < TOLERANCE
+    logits = logits_in_steps(model, cache, ids, mask)
+    assert (cache.stats().fused_calls, cache.stats().dequantized_calls) == (2 * 5, 0)
+    assert logit_error(logits, model(ids, attention_mask=mask).logits[:, PROMPT:]) < STEP_TOLERANCES[family]
 
 
 def filled(steps):
@@ -123,17 +152,17 @@ def filled(steps):
     return cache, query[:, :, -steps:], cache.update(keys[:, :, -steps:], values[:, :, -steps:], 0)
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-def test_decode_steps_under_flex_attention_are_fused(steps):
+@pytest.mark.parametrize("steps", [1, 3, 17, 100])
+def test_steps_of_any_length_under_flex_attention_are_fused(steps):
     def is_seen(row, head, step, key):
-        return (key >= 140 * row) & (key <= 200 - steps + step)
+        return (key >= 70 * row) & (key <= 200 - steps + step)
 
     cache, query, states = filled(steps)
-    mask = create_block_mask(is_seen, 2, None, steps, 200, "cpu")
+    mask = create_block_mask(is_seen, 2, None, steps, 200, "cpu", BLOCK_SIZE=32)
     output, _ = AttentionInterface().get_interface("flex_attention", None)(torch.nn.Module(), query, *states, mask)
     assert route_of(cache) == "fused"
     dense = is_seen(torch.arange(2).view(2, 1, 1, 1), 0, torch.arange(steps)[:, None], torch.arange(200))
-    expected, _ = sdpa_attention_forward(None, query, cache.layers[0].keys, cache.layers[0].values, dense)
+    expected, _ = sdpa_attention_forward(None, query, *(side.clone() for side in states), dense)
     torch.testing.assert_close(output, expected, rtol=0, atol=1e-3)
 
 

@@ -115,21 +115,26 @@ def test_generate_raises_if_the_history_goes_elsewhere(instead, message):
         generate(model, prompts())
 
 
-@pytest.mark.parametrize("is_given", [False, True])
+@pytest.mark.parametrize("call", ["cache_implementation", "generate", "forward", "base model"])
 @pytest.mark.parametrize(
     ("kind", "size", "message"),
     [
-        ("rwkv", None, "RwkvForCausalLM keeps a cache of its own"),
-        ("deepseek_v4", None, "DeepseekV4ForCausalLM has layers of type '.*compressed"),
-        ("git", 200, "GitForCausalLM cannot mask a cache of fixed size"),
+        ("rwkv", None, "keeps a cache of its own"),
+        ("minimax", None, "keeps a cache of its own"),
+        ("deepseek_v4", None, "has layers of type '.*compressed"),
+        ("git", 200, "cannot mask a cache of fixed size"),
     ],
 )
-def test_refusals_name_the_model_and_come_before_any_work(kind, size, message, is_given):
+def test_refusals_name_the_model_and_come_before_any_work(kind, size, message, call):
     with torch.device("meta"):  # Any work would fail.
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, num_hidden_layers=2))
-    cache = CompressedTensorsCache(Config.dynamic(), size) if is_given else None
-    with pytest.raises(ValueError, match=message):
-        generate(model, prompts(), OURS | {"max_cache_len": size}, cache)
+    model = model.base_model if call == "base model" else model
+    cache = None if call == "cache_implementation" else CompressedTensorsCache(Config.dynamic(), size)
+    with pytest.raises(ValueError, match=f"{type(model).__name__} {message}"):
+        if call in ("forward", "base model"):
+            model(**prompts(), **{CACHE_ARGUMENT: cache})
+        else:
+            generate(model, prompts(), OURS | {"max_cache_len": size}, cache)
 
 
 @pytest.mark.parametrize("family", ["Qwen 3.5", "Falcon-H1"])
