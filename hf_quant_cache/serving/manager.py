@@ -191,6 +191,7 @@ class _Runner(ModelRunner):
     def _forward_process_and_sample(self, model: nn.Module, batch: dict[str, Any], *token_ids: torch.Tensor) -> None:
         self.cache.begin_step(batch)
         super()._forward_process_and_sample(model, batch, *token_ids)
+        self.cache.end_step()
 
     def _measure_batch_activations(self, model: nn.Module) -> tuple[float, ...]:
         """The parent extrapolates memory for the history and its scores, which our kernels never build."""

@@ -20,7 +20,7 @@ from ..ops.arguments import NO_WINDOW
 from ..storage import PAGE_TOKENS, SHORT_STEP
 from .allocator import QuantizedAllocator
 from .recents import Recents
-from .steps import EXTRA_COLUMNS, Layer, Step, from_rows, mixed_step, write_and_attend
+from .steps import EXTRA_COLUMNS, Layer, Step, Update, attend, from_rows, mixed_step, write_long_chunks
 
 ATTENTION_NAME = "hf_quant_cache_pages"
 
@@ -32,11 +32,10 @@ StateShapes = dict[int, list[tuple[torch.Size, torch.dtype, torch.device]]]
 class _PendingUpdate:
     """What `update` leaves for attention, which alone knows when the new states may be written."""
 
-    layer: Layer
-    step: Step
-    keys: Tensor
+    update: Update
+    keys: Tensor  # As the model has them.
     values: Tensor
-    round_trip: bool
+    is_lent: bool  # Whether later layers attend to these states too.
 
 
 class QuantizedPagedCache(PagedAttentionCache):
@@ -53,6 +52,7 @@ class QuantizedPagedCache(PagedAttentionCache):
         # The latest batch without a block table: each request's past and new tokens, and its row for each allocator.
         self._scheduled: list[tuple[tuple[int, int], list[list[int]]]] = []
         self._batch_token: object = None
+        self._lent: list[_PendingUpdate] = []  # Of the running step.
         super().__init__(text_config, batching, model.device, shapes, model.dtype)
         allocators = self.cache_allocators.values()
         self.max_block_table_length = max(self.max_block_table_length - EXTRA_COLUMNS * batching.page_size, 0)
@@ -64,6 +64,8 @@ class QuantizedPagedCache(PagedAttentionCache):
             layer: Layer(store, self.layer_to_allocator[layer].firsts.get(layer), self.recents.rows.get(layer))
             for layer, store in stores.items()
         }
+        # A layer without keys of its own borrows those of the last layer of its kind that has some.
+        self._lenders = {max(each.stores) for layer, each in self.layer_to_allocator.items() if layer not in stores}
         self.backend = "+".join(sorted({store.backend for store in stores.values()}))
         for install_hook in CompressedTensorsCache._on_creation:
             install_hook()
@@ -73,7 +75,7 @@ class QuantizedPagedCache(PagedAttentionCache):
     ) -> QuantizedAllocator:
         stores, page_size = {}, batching.page_size
         page_tokens = math.gcd(page_size, PAGE_TOKENS) if self._cache_config._has_exact_tokens else page_size
-        for layer in layers:
+        for layer in filter(shapes.__contains__, layers):
             # Keys and values may differ in dtype where a rotary embedding runs in float32; attention evens that out.
             keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for shape, _, _ in shapes[layer])
             key_scheme, value_scheme = (
@@ -133,14 +135,15 @@ class QuantizedPagedCache(PagedAttentionCache):
     def fused_calls_of(self, batch: dict[str, Any]) -> int:
         """A graph's replay cannot count them. As in `generate`, the long first chunk of a prompt reads no codes."""
         if batch["block_table"] is not None:
-            return len(self._layers)
+            return len(self.layer_to_allocator)
         spans = [span for span, _ in self._scheduled]
         chunks = sum(new > 1 and (past > 0 or new <= SHORT_STEP) for past, new in spans)
-        return len(self._layers) * (any(new == 1 for _, new in spans) + chunks)
+        return len(self.layer_to_allocator) * (any(new == 1 for _, new in spans) + chunks)
 
     @torch.compiler.disable
     def begin_step(self, batch: dict[str, Any]) -> None:
         """Work out once what every layer of this forward pass needs."""
+        self._lent.clear()
         for kind, each in self.cache_allocators.items():
             window = each.sliding_window or NO_WINDOW
             if batch["block_table"] is not None:
@@ -156,11 +159,25 @@ class QuantizedPagedCache(PagedAttentionCache):
             self._steps[kind] = mixed_step(from_rows(table, 0, each.parts, each.ring_blocks), spans, window)
 
     @torch.compiler.disable
+    def end_step(self) -> None:
+        """The layers that borrow keys and values have read them."""
+        while self._lent:
+            pending = self._lent.pop()
+            del pending.keys.lent_update  # type: ignore[attr-defined]
+            write_long_chunks(pending.update)
+
+    @torch.compiler.disable
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any], round_trip: bool = False
     ) -> tuple[Tensor, Tensor]:
-        step = self._steps[self.layer_to_allocator[layer_idx].layer_type]
-        kwargs["quantized_update"] = _PendingUpdate(self._layers[layer_idx], step, key_states, value_states, round_trip)
+        layer, step = self._layers[layer_idx], self._steps[self.layer_to_allocator[layer_idx].layer_type]
+        states = key_states.to(layer.store.layout.dtype), value_states.to(layer.store.layout.dtype)
+        update = Update(layer, step, states, round_trip)
+        pending = _PendingUpdate(update, key_states, value_states, layer_idx in self._lenders)
+        kwargs["quantized_update"] = pending
+        if pending.is_lent:  # Those layers get the two tensors, and nothing else of this call.
+            key_states.lent_update = pending  # type: ignore[attr-defined]
+            self._lent.append(pending)
         return key_states, value_states
 
 
@@ -171,7 +188,8 @@ def _paged_attention(
     """States are `[1, heads, tokens, dim]`, with the tokens of all requests in a row."""
     if "write_index" not in kwargs:  # The model is being used for something else, as during a pause.
         return attention.attention_with_softcap_and_sinks(module, query, key, value, attention_mask, **kwargs)
-    pending = kwargs.get("quantized_update")
+    is_own = "quantized_update" in kwargs
+    pending = kwargs["quantized_update"] if is_own else getattr(key, "lent_update", None)
     if pending is None or key is not pending.keys or value is not pending.values:
         raise ValueError(
             f"{type(module).__name__} changes its keys or values after caching them, so it cannot be paged."
@@ -180,8 +198,10 @@ def _paged_attention(
         raise ValueError(f"{type(module).__name__} adds a bias to its scores, which paged attention does not take.")
     scale = query.shape[3] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
     scoring = ops.Scoring(float(scale), float(kwargs.get("softcap") or 0), kwargs.get("s_aux"))
-    query, key, value = (states.to(pending.layer.store.layout.dtype) for states in (query, key, value))
-    return write_and_attend(pending.layer, pending.step, query, (key, value), scoring, pending.round_trip), None
+    output = attend(pending.update, query.to(pending.update.layer.store.layout.dtype), scoring, writes=is_own)
+    if not pending.is_lent:
+        write_long_chunks(pending.update)
+    return output, None
 
 
 def check_architecture(model: PreTrainedModel) -> None:
@@ -197,8 +217,9 @@ def check_architecture(model: PreTrainedModel) -> None:
 
 
 def _check_states(model: PreTrainedModel, shapes: StateShapes) -> None:
-    if len(shapes) != model.config.get_text_config().num_hidden_layers:
-        _refuse(model, "some of its layers keep no keys and values of their own")
+    config = model.config.get_text_config()
+    if len(shapes) + (getattr(config, "num_kv_shared_layers", None) or 0) != config.num_hidden_layers:
+        _refuse(model, "some of its layers neither keep keys and values nor borrow them")
     if any(device != model.device for sides in shapes.values() for _, _, device in sides):
         _refuse(model, "its layers are on several devices, and the pages on one (tensor parallelism does work)")
 

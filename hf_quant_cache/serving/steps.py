@@ -86,42 +86,61 @@ def mixed_step(everyone: Sequences, spans: Sequence[tuple[int, int]], window: in
     return Step(window, Sequences(everyone.block_table[rows], everyone.marks[rows], lengths), tokens, chunks)
 
 
-def write_and_attend(layer: Layer, step: Step, query: Tensor, states: Pair, scoring: Scoring, rounds: bool) -> Tensor:
-    """All arguments are `[1, heads, tokens, dim]`, and the result `[1, tokens, heads, dim]`.
+class Update(NamedTuple):
+    """A layer's new keys and values `[1, heads, tokens, dim]`, and where they belong."""
 
-    With `rounds`, a long chunk sees its own tokens quantized, as compressed-tensors' hook would show them.
+    layer: Layer
+    step: Step
+    states: Pair
+    rounds: bool  # Whether a long chunk sees its own tokens quantized, as compressed-tensors' hook would show them.
+
+
+def attend(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
+    """The query is `[1, heads, tokens, dim]`, and the result `[1, tokens, heads, dim]`.
+
+    With `writes` the kernel first stores all new tokens but the long chunks, which `write_long_chunks` does.
     """
+    _, step, (keys, values), _ = update
     if step.decoding is not None and step.decoding_tokens is None:
-        return _decode(layer, step, query, states, scoring)
-    output = query.new_zeros(1, query.shape[2], query.shape[1], states[1].shape[3])
+        return _decode(update, query, scoring, writes)
+    output = query.new_zeros(1, query.shape[2], query.shape[1], values.shape[3])
     for tokens, request in step.chunks:
-        new = states[0][:, :, tokens], states[1][:, :, tokens]
-        output[:, tokens] = _prefill(layer, request, step.window, query[:, :, tokens], new, scoring, rounds)
+        own = update._replace(states=(keys[:, :, tokens], values[:, :, tokens]))
+        output[:, tokens] = _prefill(own, request, query[:, :, tokens], scoring, writes)
     if (chosen := step.decoding_tokens) is not None:
-        new = states[0][:, :, chosen], states[1][:, :, chosen]
-        output[:, chosen] = _decode(layer, step, query[:, :, chosen], new, scoring)
+        own = update._replace(states=(keys[:, :, chosen], values[:, :, chosen]))
+        output[:, chosen] = _decode(own, query[:, :, chosen], scoring, writes)
     return output
 
 
-def _decode(layer: Layer, step: Step, query: Tensor, states: Pair, scoring: Scoring) -> Tensor:
+def write_long_chunks(update: Update) -> None:
+    """Only after their last reader: this overwrites recent tokens, and may lap a ring."""
+    layer, step, (keys, values), _ = update
+    for tokens, request in step.chunks:
+        if (count := tokens.stop - tokens.start) > SHORT_STEP:
+            ops.write(layer.store, _chunk_context(update, request, count), keys[:, :, tokens], values[:, :, tokens])
+
+
+def _decode(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
+    layer, step, (keys, values), _ = update
     assert step.decoding is not None
-    context, new = layer.context(step.decoding, step.window), (states[0].transpose(0, 2), states[1].transpose(0, 2))
+    context = layer.context(step.decoding, step.window)
+    new = (keys.transpose(0, 2), values.transpose(0, 2)) if writes else None
     return ops.attend(layer.store, context, query.transpose(0, 2), scoring, new).transpose(0, 1)
 
 
-def _prefill(
-    layer: Layer, request: Sequences, window: int, query: Tensor, states: Pair, scoring: Scoring, rounds: bool
-) -> Tensor:
-    tokens, scoring = query.shape[2], scoring._replace(causal_window=window)
-    context = layer.context(request, min(window - 1 + tokens, NO_WINDOW))
+def _prefill(update: Update, request: Sequences, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
+    store, window, tokens = update.layer.store, update.step.window, query.shape[2]
+    context, scoring = _chunk_context(update, request, tokens), scoring._replace(causal_window=window)
     if tokens <= SHORT_STEP:
-        return ops.attend(layer.store, context, query, scoring, new=states)
-    own, past = round_trip(layer.store, *states) if rounds else states, context.length - tokens
+        return ops.attend(store, context, query, scoring, new=update.states if writes else None)
+    own, past = round_trip(store, *update.states) if update.rounds else update.states, context.length - tokens
     is_plain = not past and tokens <= window and not scoring.softcap and scoring.sinks is None
     if is_plain and (query.is_cpu or query.dtype != torch.float32):  # There, torch has a kernel for grouped heads.
         output = scaled_dot_product_attention(query, *own, is_causal=True, scale=scoring.scale, enable_gqa=True)
-        output = output.transpose(1, 2)
-    else:
-        output = ops.attend(layer.store, context._replace(length=past, window=window - 1), query, scoring, own=own)
-    ops.write(layer.store, context, *states)  # Only now: it overwrites recent tokens, and may lap a ring.
-    return output
+        return output.transpose(1, 2)
+    return ops.attend(store, context._replace(length=past, window=window - 1), query, scoring, own=own)
+
+
+def _chunk_context(update: Update, request: Sequences, tokens: int) -> Context:
+    return update.layer.context(request, min(update.step.window - 1 + tokens, NO_WINDOW))

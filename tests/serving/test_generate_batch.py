@@ -208,7 +208,6 @@ class TestRefusals:
         ("family", "cause"),
         [
             ("DeepSeek V3", "latents"),
-            ("Gemma 3n", "of their own"),
             ("Qwen 3.5", "of type linear_attention"),
             ("GPT-NeoX", "in a way"),
             ("T5", "decoder"),
