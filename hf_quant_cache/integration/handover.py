@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import Cache, PreTrainedModel
 
 from .._compat import CACHE_ARGUMENT
@@ -33,10 +34,17 @@ def _keep_our_cache(model: PreTrainedModel, given: Any, inputs: dict[str, Any]) 
 
 def _copy_history(source: Cache, target: CompressedTensorsCache) -> None:
     for index, layer in enumerate(source.layers):
-        if getattr(layer, "keys", None) is not None:
-            if layer.keys.shape[2] != layer.get_seq_length():
-                raise ValueError("A prefix that is longer than the sliding window cannot go into a quantized cache.")
-            target.update(layer.keys, layer.values, index)
+        # PEFT also makes a prefix for layers that keep no keys, such as those that borrow another's.
+        if getattr(layer, "keys", None) is not None and _keeps_keys(target, index):
+            length, held = layer.get_seq_length(), layer.keys.shape[2]
+            # Tokens that have left a sliding window only take up positions, so the others stand in for them.
+            tokens = torch.arange(held - length, held, device=layer.keys.device) % held
+            target.update(layer.keys[:, :, tokens], layer.values[:, :, tokens], index)
+
+
+def _keeps_keys(cache: CompressedTensorsCache, index: int) -> bool:
+    specs = cache.config.layers
+    return specs is None or (index < len(specs) and specs[index].has_attention)
 
 
 def _around_method(prepare_inputs: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
 from hf_quant_cache.integration import second_caches
 
-from ..families import FAMILIES, PROMPT, VOCABULARY, make_attention_matter, prompts, tiny_model
+from ..families import FAMILIES, PROMPT, VOCABULARY, WINDOW, make_attention_matter, prompts, tiny_model
 from ..generation import OURS, TOLERANCE, cache_of, generate, logit_error, route_of, step_logits
 
 ASKED = {"cache_implementation": "quantized", "cache_config": OURS}
@@ -41,17 +41,35 @@ def test_a_model_that_drops_its_cache_starts_ours_anew(original_length, settings
     assert cache.stats().fused_calls > 0
 
 
-@pytest.mark.parametrize("family", ["Llama", "Gemma 3", "T5"])
-def test_prefix_tuning(family):
+def with_a_prefix(family, tokens=40):
     from peft import PrefixTuningConfig, get_peft_model
 
-    adapter = PrefixTuningConfig(task_type="SEQ_2_SEQ_LM" if family == "T5" else "CAUSAL_LM", num_virtual_tokens=40)
-    model = get_peft_model(tiny_model(family), adapter).eval()
-    cache = same_as_the_stock_cache(model, prompts(batch=2, padding=5))
+    task = "SEQ_2_SEQ_LM" if family == "T5" else "CAUSAL_LM"
+    return get_peft_model(tiny_model(family), PrefixTuningConfig(task_type=task, num_virtual_tokens=tokens)).eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens", "length", "is_given", "tolerance"),
+    [
+        ("Llama", 8, PROMPT, False, 0.008),
+        ("Llama", 40, PROMPT, True, 0.014),
+        ("Gemma 3", WINDOW + 36, 30, False, 0.008),  # The window holds only the end of the prefix.
+        ("Gemma 3n", 40, PROMPT, False, 0.005),  # Its last layers borrow their keys.
+        ("T5", 40, PROMPT, False, 0.002),
+    ],
+)
+def test_prefix_tuning(family, tokens, length, is_given, tolerance):
+    asked = {CACHE_ARGUMENT: CompressedTensorsCache(Config.dynamic())} if is_given else ASKED
+    inputs = prompts(batch=2, length=length, padding=5)
+    cache = same_as_the_stock_cache(with_a_prefix(family, tokens), inputs, asked, tolerance)
     assert getattr(cache, "self_attention_cache", cache).stats().fused_calls >= 5 * 2
-    assert cache.get_seq_length() == 40 + (1 if family == "T5" else PROMPT) + 5
+    assert cache.get_seq_length() == tokens + (1 if family == "T5" else length) + 5
+
+
+def test_virtual_tokens_are_refused_with_a_fixed_size():
+    fixed = ASKED | {"cache_config": OURS | {"max_cache_len": 200}}
     with pytest.raises(ValueError, match=r"PEFT.*fixed size"):
-        model.generate(**prompts(), max_new_tokens=2, **ASKED | {"cache_config": OURS | {"max_cache_len": 200}})
+        with_a_prefix("Llama").generate(**prompts(), max_new_tokens=2, **fixed)
 
 
 def test_blip_gets_a_pair_of_caches():
