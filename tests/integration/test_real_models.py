@@ -12,7 +12,12 @@ from ..generation import assert_ran, cache_of, generate, step_logits, uncached_l
 pytestmark = pytest.mark.hub
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXTS = ["Translate to German: The house is small, and the garden behind it is green.", "The three primary colours are"]
+STORY = (
+    "The house is small, and the garden behind it is green. Marta planted three pear trees there in the spring, and "
+    "her brother built a shed beside the well. In June a storm broke the oldest tree and took the roof off the shed. "
+    "They mended the roof in a week, but the tree had to be cut down, and its wood kept them warm until February. "
+)
+TEXTS = [f"Translate to German: {STORY}{STORY}", f"{STORY}Of the three pear trees that Marta had"]
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, "openai-community/gpt2", "google/flan-t5-small"])
@@ -26,7 +31,7 @@ def test_every_step_is_close_to_the_unquantized_model(native, name):
     assert_ran(cache_of(output), native)
     ours = step_logits(output).log_softmax(-1)
     exact = uncached_logits(model, inputs, output.sequences, 16).log_softmax(-1)
-    assert (exact.exp() * (exact - ours)).sum(-1).max() < 0.01  # KL divergence.
+    assert (exact.exp() * (exact - ours)).sum(-1).max() < 1e-4  # KL divergence, which is up to 4.4e-5.
 
 
 @pytest.mark.slow
