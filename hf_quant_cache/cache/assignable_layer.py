@@ -61,6 +61,7 @@ class AssignableLayer(StoredLayer):
         if not isinstance(states, Tensor) or states.ndim != 4:
             raise ValueError("A layer's keys and values must be tensors of shape [batch, heads, tokens, dim].")
         self._assigned[side] = (latents.fold(states, self.latent_widths) if self.latent_widths else states).clone()
+        self.ledger.repeatable = None
         if len(self._assigned) == 2:
             self._settle()
 

@@ -20,6 +20,7 @@ from . import cache_file
 from .hybrid import HybridLayer, select_linear_states
 from .indexed import IndexedLayer, indexed_layer
 from .layer import QuantizedLayer
+from .step import repeat_step
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,11 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         if layer_idx >= len(self.layers):
             self._add_layers_up_to(layer_idx)
         layer = self.layers[layer_idx]
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and isinstance(layer, QuantizedLayer):
             self._check_whole()
-            if isinstance(layer, QuantizedLayer) and key_states.ndim == 4:
+            if (states := repeat_step(layer, key_states, value_states)) is not None:
+                return states
+            if key_states.ndim == 4:
                 self._reserve(layer, key_states.shape[2])
         return layer.update(key_states, value_states, *args, **kwargs)
 
@@ -231,7 +234,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
 
     def _reserve(self, first: QuantizedLayer, tokens: int) -> None:
         """Take a step's pages for all layers before any has changed, so that a lack of memory changes none."""
-        if first.sequences is not None and not first.sequences.has_room(tokens):
+        if first.needs_pages(tokens):
             for layer in self._quantized_layers():
                 if layer.host_length == first.host_length and not layer.is_cross_attention:
                     layer.reserve(tokens)

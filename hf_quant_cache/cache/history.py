@@ -10,7 +10,7 @@ from .. import ops
 from ..ops import Context, Scoring, Store
 from ..ops.arguments import POSITION_LIMIT, Pair
 from ..ops.dispatch import attention_problem
-from .lazy_states import LazyStates, NoGradient
+from .lazy_states import NoGradient, lazy_pair
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Ledger:
     device_calls: Tensor | None = None
     changes: int = 0  # Steps, crops and the like.
     was_fused: bool = False  # Whether the kernel read the latest step.
+    # The shapes, dtypes and devices of the latest step's states, if another such step would need no checks.
+    repeatable: tuple[Any, ...] | None = None
     # The latest step's `ops.write`, while it waits for the kernel that attends, which saves a launch.
     pending: tuple[Store, Context, Tensor, Tensor] | None = None
 
@@ -30,6 +32,10 @@ class Ledger:
         """All fused calls, and all dequantized ones."""
         fused, dequantized = (0, 0) if self.device_calls is None else self.device_calls.tolist()
         return self.fused_calls + fused, self.dequantized_calls + dequantized
+
+    def note_change(self) -> None:
+        self.changes += 1
+        self.repeatable = None
 
     def commit(self) -> None:
         if self.pending is not None:
@@ -43,6 +49,10 @@ class History:
     `table` keeps the pages from being reused. Without one they are overwritten in place, by the layer's next change.
     """
 
+    _states: Pair | None = None
+    _counted_as_dequantized = False
+    gradient_source: Tensor | None = None  # Something in the history that a backward pass should reach.
+
     def __init__(
         self,
         store: Store,
@@ -55,9 +65,6 @@ class History:
         self.store, self.context, self.ledger, self.own = store, context, ledger, own
         self._table, self._in_graph = table, in_graph
         self._changes = 0 if torch.compiler.is_compiling() else ledger.changes
-        self._states: Pair | None = None
-        self._counted_as_dequantized = False
-        self.gradient_source: Tensor | None = None  # Something in the history that a backward pass should reach.
 
     def __del__(self) -> None:
         """Nobody read the step, and its caller is free to change the states."""
@@ -68,7 +75,8 @@ class History:
     def views(self) -> Pair:
         """Stand-ins for the keys and values `[batch, heads, columns, dim]`."""
         if not torch.compiler.is_compiling():
-            return self._guarded(LazyStates(self, 0)), self._guarded(LazyStates(self, 1))
+            keys, values = lazy_pair(self)
+            return self._guarded(keys), self._guarded(values)
         # A compiler is lazy by itself: it drops this call when attention takes the codes instead.
         keys, values = self._read()
         states = keys.detach(), values.detach()  # Dynamo sets attributes only on an operation's sole result.
@@ -94,21 +102,21 @@ class History:
             return problem
         if self.own is not None and self.own[0].shape[2] != query.shape[2]:
             return "A long step has more or fewer queries than keys."
-        ledger, is_compiling = self.ledger, torch.compiler.is_compiling()
-        rows, options = query, scoring
-        if torch.is_grad_enabled():
+        ledger, rows, options, has_gradients = self.ledger, query, scoring, torch.is_grad_enabled()
+        if has_gradients:
             sinks, mask = (None if tensor is None else tensor.detach() for tensor in (scoring.sinks, scoring.mask))
             rows, options = query.detach(), scoring._replace(sinks=sinks, mask=mask)
-        if is_compiling or self._changes != ledger.changes:
+        if self._in_graph or torch.compiler.is_compiling() or self._changes != ledger.changes:
             output = ops.attend(self.store, self._current_context(), rows, options, None, self.own)
+            self._count(fused=1, dequantized=-1 if self._counted_as_dequantized else 0)
+            self._counted_as_dequantized = False
         else:
             output = ops.attend(
                 self.store, self.context, rows, options, ledger.pending and ledger.pending[2:], self.own
             )
             ledger.pending, ledger.was_fused = None, True
-        self._count(fused=1, dequantized=-1 if self._counted_as_dequantized else 0)
-        self._counted_as_dequantized = False
-        return self._guarded(output, query, scoring.mask, scoring.sinks)
+            ledger.fused_calls += 1
+        return self._guarded(output, query, scoring.mask, scoring.sinks) if has_gradients else output
 
     def _read(self) -> Pair:
         context = self._current_context()

@@ -49,8 +49,11 @@ class QuantizedLayer(AssignableLayer):
         if self.sequences is not None and self.sequences.batch == len(firsts):
             self.sequences.skip_padding(firsts)
 
+    def needs_pages(self, tokens: int) -> bool:
+        return self.max_cache_len is None and self.sequences is not None and not self.sequences.is_ready_for(tokens)
+
     def reserve(self, tokens: int) -> None:
-        if self.sequences is not None and not self.sequences.has_room(tokens):
+        if self.needs_pages(tokens):
             with self._changing() as sequences:
                 sequences.reserve(tokens, self.keep_from)
 
@@ -92,8 +95,6 @@ class QuantizedLayer(AssignableLayer):
                 self._device = keys.device
                 self._prepare_for_graphs()
             states = take_step(self, sequences, keys, values, is_first, round_trip, in_graph)
-        if self.window is not None and not self.record_past:
-            self._recorded_from = window_start(sequences.length, self.window)
         if self.is_cross_attention:
             self._prepare_for_graphs()
         if self._offloading:

@@ -18,22 +18,6 @@ class LazyStates(Tensor):
     # Otherwise even `.shape` goes through Python.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, history: "History", side: int) -> "LazyStates":
-        store, context = history.store, history.context
-        layout = store.layout
-        shape = (
-            context.block_table.shape[0],
-            layout.heads,
-            context.columns,
-            (layout.values if side else layout.keys).width,
-        )
-        view = Tensor._make_wrapper_subclass(cls, shape, dtype=layout.dtype, device=store.pages.device)
-        view.quantized_source = (history, side)
-        return view
-
-    def __init__(self, history: "History", side: int) -> None:
-        pass
-
     def _plain(self) -> Tensor:
         history, side = self.quantized_source
         return history.dequantized()[side]
@@ -72,6 +56,15 @@ class LazyStates(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
+
+
+def lazy_pair(history: "History") -> tuple[Tensor, Tensor]:
+    layout, device, context = history.store.layout, history.store.pages.device, history.context
+    shape = (context.block_table.shape[0], layout.heads, context.columns)
+    keys = Tensor._make_wrapper_subclass(LazyStates, (*shape, layout.keys.width), dtype=layout.dtype, device=device)
+    values = Tensor._make_wrapper_subclass(LazyStates, (*shape, layout.values.width), dtype=layout.dtype, device=device)
+    keys.quantized_source, values.quantized_source = (history, 0), (history, 1)
+    return keys, values
 
 
 def _refuse_write() -> NoReturn:

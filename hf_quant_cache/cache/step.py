@@ -1,6 +1,6 @@
 """One layer's step: store the new tokens once, and give attention what it should see."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ..ops.dispatch import check_states
 from ..storage import SHORT_STEP, FixedSequences, Sequences, window_start
 from ..storage.fixed import round_trip as rounded
 from .history import History
+from .lazy_states import lazy_pair
 
 if TYPE_CHECKING:
     from .layer import QuantizedLayer
@@ -32,7 +33,7 @@ def take_step(
     if not in_graph:
         layer.check_room(sequences.length + tokens)
     if not torch.compiler.is_compiling():
-        ledger.changes += 1
+        ledger.note_change()
     is_long, own = is_first or tokens > SHORT_STEP, (keys, values)
     if is_long and round_trip:
         own = rounded(sequences.store, keys, values)
@@ -53,7 +54,7 @@ def take_step(
         history = History(store, context, ledger, table, None, in_graph)
     # A short step is stored by the kernel that attends, if that read the last one and no fork can move the pages.
     if not (is_long or in_graph or sequences.is_shared) and ledger.was_fused:
-        ledger.pending = store, context, keys.detach(), values.detach()
+        ledger.pending, ledger.repeatable = (store, context, keys.detach(), values.detach()), _signature(keys, values)
     else:
         ops.write(store, context, keys, values)
     if not in_graph:
@@ -61,6 +62,25 @@ def take_step(
     if is_first:
         return _as_prompt(own, layer.max_cache_len)
     return history.views() if layer.fused else history.plain()
+
+
+def repeat_step(layer: "QuantizedLayer", keys: Tensor, values: Tensor) -> Pair | None:
+    """`take_step`, if it is a fused short step just like the last one. On a GPU, Python sets the pace of those."""
+    ledger, sequences = layer.ledger, layer.sequences
+    if not ledger.was_fused or ledger.repeatable != _signature(keys, values) or torch.is_grad_enabled():
+        return None
+    assert sequences is not None
+    tokens = keys.shape[2]
+    if not sequences.is_ready_for(tokens) or (layer.max_cache_len and layer.is_in_graph):
+        return None
+    store, context = sequences.pool.store, _advance(sequences, tokens, False)
+    ledger.changes += 1
+    ledger.pending, ledger.was_fused = (store, context, keys, values), False
+    return lazy_pair(History(store, context, ledger, None if layer.max_cache_len else sequences.table))
+
+
+def _signature(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    return keys.shape, values.shape, keys.dtype, values.dtype, keys.device, values.device
 
 
 def _advance(sequences: Sequences, tokens: int, in_graph: bool) -> Context:
@@ -74,7 +94,9 @@ def _advance(sequences: Sequences, tokens: int, in_graph: bool) -> Context:
         sequences.has_run_in_graph = True
         return sequences.context(sequences.counter.add_(tokens), window, 0, sequences.limit)
     sequences.advance(tokens)
-    return sequences.context(sequences.length, window, 0, sequences.limit)._replace(counter=sequences.counter)
+    return Context(
+        sequences.table.tensor, sequences.length, window, 0, sequences.limit, sequences.exact, sequences.counter
+    )
 
 
 def _as_prompt(states: Pair, columns: int | None) -> Pair:

@@ -24,6 +24,7 @@ class StoredLayer(CacheLayerMixin):
     """With a `window` it forgets old tokens. With a `max_cache_len` it takes all its pages at once."""
 
     is_croppable = True
+    keep_from: int | None = None  # While the past is recorded, the first position that must be kept.
 
     def __init__(
         self,
@@ -40,13 +41,12 @@ class StoredLayer(CacheLayerMixin):
         self.is_sliding = window is not None
         if window is not None:
             self.sliding_window = window
-        self.record_past = self.is_cross_attention = False
+        self.is_cross_attention = False
         self.latent_widths: Widths | None = None  # Set if the states are folded into several heads.
         self.ledger = Ledger()
         self.sequences: Sequences | None = None
         self.gradient_source: Tensor | None = None  # Set once states that need a gradient have been stored.
         self._device = _HOST  # Where it computes, also while offloaded.
-        self._recorded_from = 0  # The first position that a recording layer must keep.
         self._padding: Sequence[int] | None = None  # For the sequences of the first step.
         self._assigned: dict[int, Tensor] = {}  # Keys (0) or values (1) that wait for the other side.
 
@@ -117,9 +117,10 @@ class StoredLayer(CacheLayerMixin):
             old.copy_from(sequences)  # A captured graph holds its addresses.
         else:
             self.sequences = sequences
-        self._device, self._recorded_from = sequences.store.pages.device, window_start(sequences.length, self.window)
+        self._device = sequences.store.pages.device
+        self._record_anew()
         if not torch.compiler.is_compiling():
-            self.ledger.changes += 1
+            self.ledger.note_change()
             if self._offloading:
                 self.offload()
 
@@ -131,17 +132,18 @@ class StoredLayer(CacheLayerMixin):
             )
 
     def reset(self) -> None:
-        self._assigned, self.gradient_source, self._recorded_from, self._padding = {}, None, 0, None
-        self.latent_widths = None
+        self._assigned, self.gradient_source, self._padding, self.latent_widths = {}, None, None, None
         self.ledger.commit()
-        self.ledger.changes += 1
+        self.ledger.note_change()
         if isinstance(self.sequences, FixedSequences):
             self.sequences.crop(0)
         else:
             self.sequences = None
+        self._record_anew()
 
     def fork(self) -> Self:
         self.length()
+        self.ledger.repeatable = None
         ledger = Ledger()  # The fork counts its own calls.
         sequences = self.sequences and self.sequences.fork()
         shared = {id(self.ledger): ledger, id(self.sequences): sequences, id(self.schemes): self.schemes}
@@ -155,8 +157,17 @@ class StoredLayer(CacheLayerMixin):
         self.record_past = True
 
     @property
-    def keep_from(self) -> int | None:
-        return self._recorded_from if self.record_past else None
+    def record_past(self) -> bool:
+        return self.keep_from is not None
+
+    @record_past.setter
+    def record_past(self, records: bool) -> None:
+        if records != self.record_past:
+            self.keep_from = window_start(self.host_length, self.window) if records else None
+
+    def _record_anew(self) -> None:
+        if self.keep_from is not None:
+            self.keep_from = window_start(self.host_length, self.window)
 
     def can_crop_to(self, length: int) -> bool:
         return self.sequences is None or window_start(length, self.window) >= self.sequences.oldest
@@ -179,8 +190,7 @@ class StoredLayer(CacheLayerMixin):
             length = self.length_after_crop(int(tokens_to_remove))
             with self._changing() as sequences:
                 sequences.crop(length)
-        if self.window is not None:
-            self._recorded_from = window_start(self.length(), self.window)
+        self._record_anew()
 
     # The batch.
 
@@ -209,6 +219,7 @@ class StoredLayer(CacheLayerMixin):
 
     def offload(self) -> None:
         self.ledger.commit()
+        self.ledger.repeatable = None
         if self.sequences is not None and self.max_cache_len is None:
             with self.sequences.locked():
                 self.sequences.move(_HOST, keep_backend=True)
@@ -234,14 +245,14 @@ class StoredLayer(CacheLayerMixin):
     def _changing(self) -> Iterator[Sequences]:
         self._settle()
         assert self.sequences is not None
-        self.ledger.changes += 1
+        self.ledger.note_change()
         with self.sequences.locked():
             yield self.sequences
         self._prepare_for_graphs()
 
     def _held_from(self, sequences: Sequences) -> int:
-        if self.record_past and self.max_cache_len is None:
-            return max(self._recorded_from, sequences.oldest)
+        if self.keep_from is not None and self.max_cache_len is None:
+            return max(self.keep_from, sequences.oldest)
         return window_start(sequences.length, self.window)
 
     def _take_capacity(self) -> None:

@@ -59,8 +59,11 @@ class FixedSequences(Sequences):
             self.length = int(self.counter)
             self.advance(0)
 
-    def has_room(self, tokens: int) -> bool:
-        return True
+    def is_ready_for(self, tokens: int) -> bool:
+        return not self.has_run_in_graph and self.length + tokens <= self.limit
+
+    def reserve(self, tokens: int, keep_from: int | None = None) -> None:
+        """It has all its pages."""
 
     def advance(self, tokens: int) -> None:
         self.length += tokens

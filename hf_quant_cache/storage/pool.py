@@ -91,6 +91,8 @@ class Pool:
     def lacks_own_page(self, entries: np.ndarray, columns: slice, others: list[np.ndarray]) -> np.ndarray:
         """bool `[batch, columns]`. Of rows that share a page with each other alone, the first keeps it."""
         pages = entries[:, columns]
+        if pages.max(initial=NO_PAGE) == NO_PAGE:  # As for each new page in decoding.
+            return pages == NO_PAGE
         is_first = np.zeros(pages.size, bool)
         is_first[np.unique(pages, return_index=True)[1]] = True
         is_shared = np.append(self.references(others) > 0, True)  # The last one answers for NO_PAGE.

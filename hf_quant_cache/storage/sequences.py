@@ -85,7 +85,8 @@ class Sequences:
 
     # A step: `reserve`, then `advance`, then a write.
 
-    def has_room(self, tokens: int) -> bool:
+    def is_ready_for(self, tokens: int) -> bool:
+        """Whether a step of so many needs no `reserve`."""
         return self.length + tokens <= self._writable_until
 
     def reserve(self, tokens: int, keep_from: int | None = None) -> None:
@@ -93,7 +94,7 @@ class Sequences:
 
         If memory runs out, nothing has changed.
         """
-        if self.has_room(tokens):
+        if self.is_ready_for(tokens):
             return
         start, end = self.length, self.length + tokens
         needed_now, needed_after = (

@@ -221,6 +221,7 @@ class BothCaches(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("options", [{}, {"offloading": True}, {"max_cache_len": LIMIT}], ids=str)
+@torch.no_grad()  # As in `generate`, where repeated steps skip their checks.
 def test_any_sequence_of_operations(native, options):
     examples = 15 if options.get("offloading") or native.name == "triton" else 70
     run_state_machine_as_test(
