@@ -40,6 +40,11 @@ class Facts(str):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)  # Defined so that type checkers allow any name.
 
+    def for_the_compiler(self) -> "Facts":
+        """Triton 3.6 takes a plain number where it expects a constexpr only in some places."""
+        facts = {name: one.for_the_compiler() if isinstance(one, Facts) else one for name, one in vars(self).items()}
+        return Facts(self, **{name: tl.constexpr(one) for name, one in facts.items()})
+
 
 class Launcher:
     """One kernel with its constexprs, on one device."""
@@ -53,9 +58,9 @@ class Launcher:
 
     def compile(self, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> Any:
         """Compile and load it. Raises `OutOfResources` if it does not fit the device."""
-        start = time.monotonic()
+        start, facts = time.monotonic(), map(Facts.for_the_compiler, self.facts)
         with torch.cuda.device(self._index):
-            compiled = self.function.warmup(*tuples, *numbers, *self.facts, grid=(1,), **self._options)
+            compiled = self.function.warmup(*tuples, *numbers, *facts, grid=(1,), **self._options)
             compiled[1, 1, 1]  # Loads it.
         if self._index >= 0 and time.monotonic() - start > 2:  # It was not in Triton's cache.
             _explain_the_wait()
