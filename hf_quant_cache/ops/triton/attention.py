@@ -37,8 +37,8 @@ from .writing import count_length, new_states, write_codes, write_exact
 def _add_exact_tokens(
     state: tl.tuple, h: Head, rows: Rows, q: tl.tensor, row_scale: tl.tensor, L: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
-    for first in tl.range(0, EXACT_TOKENS, T.exact_block, num_stages=1):
-        index = first + tl.arange(0, T.exact_block)
+    for first in tl.range(0, EXACT_TOKENS, T.float_block, num_stages=1):
+        index = first + tl.arange(0, T.float_block)
         positions = tl.where(index < FIRST_TOKENS, h.first + index, rows.exact_from + index - FIRST_TOKENS)
         is_live = (positions >= rows.start) & (positions < rows.stop) & find_pages(h, positions, L)[1]
         in_firsts = is_live & (index < FIRST_TOKENS) & (positions < rows.exact_from)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .addressing import TILE, Head, find_pages, is_first, load_centre, locate, word_pointers
 from .softmax import NO_SCORE, Rows, exponent_of, product, restrict, weigh
-from .unpacking import as_strands, int8_as_half, load_strands, unpack_token_scales
+from .unpacking import as_strands, int8_as_half, join_strands, load_strands, unpack_token_scales
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def decode_blocks(
             top, decay, weights = weigh(top, scores, None)
         decay = decay[:, None]
         probabilities = tl.fma(probabilities, decay, weights)
-        totals = (totals[0] * decay, totals[1] * decay) if len(totals) == 2 else (totals[0] * decay,)
+        totals = [total * decay for total in totals]
         if L.is_centred:
             totals = _add(totals, weights * tl.where(is_seen, centre_scale, 0.0), as_strands(value_centre, V), T)
         if V.is_dynamic:
@@ -117,7 +117,6 @@ def decode_blocks(
                 zero_terms = tl.fma(weights, zero, zero_terms * decay)
         totals = _add(totals, weights, values, T)
 
-    total = tl.interleave(totals[0], totals[1]) if len(totals) == 2 else totals[0]
     weight = tl.sum(probabilities, 1)
     offset = tl.sum(zero_terms, 1) if V.is_dynamic else weight * tl.load(h.constants + V.constants_at + 1)
-    return top, total * V.half_unit - offset[:, None], weight
+    return top, join_strands(totals) * V.half_unit - offset[:, None], weight

@@ -33,9 +33,9 @@ class Tiling(NamedTuple):
     waves: int = 1  # How many times the programs fill the device.
 
 
-# Measured best tilings, by NVIDIA's capability, bits of the keys, span and whether the step is long. Paste entries from
+# Measured best tilings, by NVIDIA's capability, the keys' format, span and whether the step is long. Paste entries from
 # `scripts/gpu_suite.py` here. Everything else is chosen from its compiled code, in `_tilings`.
-TUNED: dict[tuple[int, int, int, bool], Tiling] = {}
+TUNED: dict[tuple[int, str, int, bool], Tiling] = {}
 
 
 class Step(NamedTuple):
@@ -98,6 +98,8 @@ def _side_facts(side: Side, device: Device) -> Facts:
         zero_steps=code.zero_steps,
         high_bits=code.planes[0],
         low_bits=code.bits - code.planes[0],
+        # A product needs 16 channels.
+        strands=8 // code.bits if len(code.planes) == 1 and span_of(side) * code.bits >= 128 else 1,
         has_negative_zero=code != E4M3_FNUZ,
         half_unit=1.0 if is_converted else 2.0 ** (15 - code.exponent_bias),
         is_packed=device.capability >= 80,
@@ -132,8 +134,8 @@ def read_launcher(layout: Layout, device: Device) -> Launcher:
     )
 
 
-def tuning_key(layout: Layout, device: Device, is_long: bool) -> tuple[int, int, int, bool]:
-    return device.capability, layout.keys.code_type.bits, _widest(layout), is_long
+def tuning_key(layout: Layout, device: Device, is_long: bool) -> tuple[int, str, int, bool]:
+    return device.capability, layout.keys.code_type.name, _widest(layout), is_long
 
 
 def _tilings(layout: Layout, device: Device, step: Step) -> Iterator[Tiling]:
@@ -145,7 +147,9 @@ def _tilings(layout: Layout, device: Device, step: Step) -> Iterator[Tiling]:
     else:
         # A matrix instruction has 8 rows on NVIDIA, and 16 on AMD.
         rows = min(max(step.rows, 8 if is_nvidia else 16), DECODE_ROWS)
-        tiling = Tiling(rows, 64 if widest <= 128 else 32, 2 if is_nvidia and rows * widest <= 2048 else 4, 3)
+        planes = max(len(side.code_type.planes) for side in layout.sides)
+        is_light = is_nvidia and rows * widest <= 2048 and planes * widest <= 128 * (2 if planes == 1 else 1)
+        tiling = Tiling(rows, 64 if widest <= 128 else 32, 2 if is_light else 4, 3)
     if tuned := TUNED.get(tuning_key(layout, device, step.is_long)):
         tiling = tuned._replace(rows=min(tuned.rows, tiling.rows) if step.is_long else tiling.rows)
     if layout.centre_dtype is not None:  # A block has one centre.
@@ -171,11 +175,10 @@ def plan_attention(
     facts = layout_facts(layout, device)
     for tiling in _tilings(layout, device, step):
         tiling_facts = Facts(
-            **(step._asdict() | tiling._asdict()),
+            **(step._asdict() | tiling._replace(waves=1)._asdict()),  # Waves only size the grid.
             writers=2 * (step.writes and facts.is_centred),
             chunk=_chunk(layout, device, tiling.warps, 8),
-            exact_block=min(tiling.block, 32),
-            own_block=tiling.block,
+            float_block=min(tiling.block, 32),  # Of exact tokens, and of the step's own.
             last_split_blocks=tiling.min_blocks * facts.is_centred,  # What the exact tokens cost.
             fan_in=_FAN_IN,
             most_splits=_FAN_IN**2,

@@ -112,8 +112,8 @@ def add_own_tokens(
     keys, values, sequence, head, first_own = own
     q, row_scale = normalised(query)
     row_scale *= score_unit
-    for first in tl.range(start, stop, T.own_block, num_stages=1):
-        positions = first + tl.arange(0, T.own_block)
+    for first in tl.range(start, stop, T.float_block, num_stages=1):
+        positions = first + tl.arange(0, T.float_block)
         is_own, tokens = positions < stop, positions - first_own
         k, key_scales = normalised(load_rows(state_rows(keys, sequence, head, tokens), is_own, L.keys))
         scores = tl.dot(q, tl.trans(k)) * row_scale[:, None] * key_scales[None, :]

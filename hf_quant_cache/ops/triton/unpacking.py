@@ -130,24 +130,44 @@ def load_value_codes(pages: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
 def as_strands(x: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """`[rows, span]` as a tuple: its even and its odd channels where a byte holds two codes, and else itself."""
-    if S.bits == 4:
-        even, odd = tl.split(tl.reshape(x, (x.shape[0], S.span // 2, 2)))
-        strands = (even, odd)
-    else:
-        strands = (x,)  # type: ignore[assignment]
+    """`[rows, span]` as a tuple of `S.strands`, each with the channels that have the same place in their bytes."""
+    strands = (x,)
+    if S.strands > 1:
+        even, odd = _halves(x)
+        strands = (even, odd)  # type: ignore[assignment]
+    if S.strands > 2:
+        first, third = _halves(even)
+        second, fourth = _halves(odd)
+        strands = (first, second, third, fourth)  # type: ignore[assignment]
     return strands
+
+
+@triton.jit
+def join_strands(strands: tl.tuple) -> tl.tensor:
+    if len(strands) == 4:
+        x = tl.interleave(tl.interleave(strands[0], strands[2]), tl.interleave(strands[1], strands[3]))
+    else:
+        x = tl.interleave(strands[0], strands[1]) if len(strands) == 2 else strands[0]
+    return x
 
 
 @triton.jit
 def load_strands(pages: tl.tensor, slots: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """`as_strands(load_codes(...))`. Interleaving the codes would take them through shared memory once more."""
-    if S.bits == 4:
-        plane = load_plane(pages, slots, 4, S)
-        strands = (_fields(plane, 4, 0, 8, S), _fields(plane, 4, 4, 8, S))
+    strands = ()
+    if S.strands == 1:
+        strands += (load_codes(pages, slots, FINITE, S),)  # type: ignore[assignment]
     else:
-        strands = (load_codes(pages, slots, FINITE, S),)  # type: ignore[assignment]
+        STRANDS: tl.constexpr = S.strands
+        plane = load_plane(pages, slots, S.bits, S)
+        for strand in tl.static_range(STRANDS):
+            strands += (_fields(plane, S.bits, strand * S.bits, 8, S),)  # type: ignore[assignment]
     return strands
 
 
