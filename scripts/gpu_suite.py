@@ -1,4 +1,4 @@
-"""Runs the GPU tests and the GPU benchmark, offline, and writes one JSON file.
+"""Gets all that one short visit to a GPU can tell, offline, and writes it as JSON after each part.
 
 python scripts/gpu_suite.py results.json
 python scripts/gpu_suite.py results.json --toy    # a rehearsal without a GPU, in Triton's interpreter
@@ -7,71 +7,121 @@ python scripts/gpu_suite.py results.json --toy    # a rehearsal without a GPU, i
 import argparse
 import json
 import os
+import re
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
+GRACE_SECONDS = 5  # For a part that is out of time to say what it found.
 
-# The part: its arguments to pytest or to `hf-quant-cache bench`, at full size and at toy size.
+PYTEST = "pytest -v -rfE --tb=short --disable-warnings --continue-on-collection-errors -p no:cacheprovider"
+ON_ALL_CORES = f"{PYTEST} -n {min(os.cpu_count() or 1, 14)}"
+FIRST_TESTS = "tests/ops/test_triton_on_gpu.py"
+BENCH = "hf_quant_cache bench random-llama-3.1-8b --device cuda --json {json} --rounds 9"
+TOY_BENCH = "hf_quant_cache bench random-toy --device cpu --json {json} --rounds 1"
+
+
+class Part(NamedTuple):
+    share: int  # Of the time that is left, among the parts that are left.
+    command: str  # For `python -m`.
+    toy_command: str
+
+
+# The most telling first. Compiling takes most of the time, so the first part compiles for the second, in parallel.
 PARTS = {
-    "tests": (
-        f"-n {min(os.cpu_count() or 1, 14)} --dist worksteal -k 'triton or gpu' -m 'not hub and not offline_compile'",
-        "-k 'triton and saturate'",
+    "first_tests": Part(
+        100, f"{ON_ALL_CORES} {FIRST_TESTS}", f"{PYTEST} tests/ops/test_transfer.py -k 'triton and saturate'"
     ),
-    "kernel": (
-        "--kernel 1x8x4x128x512 1x8x4x128x1024 1x8x4x128x2048 1x8x4x128x4096 1x8x4x128x32768 "
-        "8x8x4x128x4096 8x8x4x128x32768",
-        "--kernel 1x1x2x32x40",
+    "table": Part(90, f"{BENCH} --gpu --caches int8 fp8 int4", f"{TOY_BENCH} --gpu --caches fp8"),
+    "plans": Part(
+        120,
+        "hf_quant_cache.bench.launch_plans int8 int4 fp8 --json {json}",
+        "hf_quant_cache.bench.launch_plans int4 --json {json} --toy",
     ),
-    "eager": (
-        "--prefill 8192 --decode 1x128 1x32768 8x4096 --caches int8 int4 fp8 dynamic static --rounds 9",
-        "--prefill 20 --decode 1x20 --caches int8 fp8 dynamic static",
+    "model": Part(
+        50,
+        f"{BENCH} --decode 1x128 1x32768 8x8192 --caches int8 int4 dynamic",
+        f"{TOY_BENCH} --decode 1x70 --caches int8 dynamic",
     ),
-    "long": (
-        "--decode 8x32768 --caches int8 dynamic --rounds 9",
-        "--decode 2x20 --caches int8 dynamic",
-    ),
-    "compiled": (
-        "--decode 8x32768 --in-pairs --caches int8-compiled dynamic static-compiled --rounds 9",
-        "--decode 2x20 --in-pairs --caches int8-compiled dynamic static-compiled",
+    "other_tests": Part(
+        100,
+        f"{ON_ALL_CORES} tests --ignore {FIRST_TESTS} -k 'triton or gpu' -m 'not hub and not offline_compile'",
+        f"{PYTEST} {FIRST_TESTS}",
     ),
 }
 
 
-def run_part(name: str, is_toy: bool) -> dict:
-    arguments = shlex.split(PARTS[name][is_toy])
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+def run_part(part: Part, seconds: float, is_toy: bool) -> dict:
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     if is_toy:
-        environment |= {"TRITON_INTERPRET": "1", "HF_QUANT_CACHE_BACKEND": "triton"}
+        environment |= {"TRITON_INTERPRET": "1", "HF_QUANT_CACHE_BACKEND": "triton", "CUDA_VISIBLE_DEVICES": ""}
+    start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder) / "results.json"
-        if name == "tests":
-            command = ["pytest", "-q", "--tb=short", "--disable-warnings", "tests", *arguments]
-        else:
-            model = ["random-toy", "--device", "cpu"] if is_toy else ["random-llama-3.1-8b", "--device", "cuda"]
-            command = ["hf_quant_cache", "bench", *model, *arguments, "--json", str(results)]
-            command += ["--rounds", "1"] if is_toy else []
-        start = time.monotonic()
-        status = subprocess.run([sys.executable, "-m", *command], cwd=ROOT, env=environment).returncode
-        measured = json.loads(results.read_text()) if results.exists() else {}
-    return {"passed": status == 0, "seconds": round(time.monotonic() - start)} | measured
+        results, log = Path(folder, "results.json"), Path(folder, "log")
+        words = [word.format(json=results) for word in shlex.split(part.toy_command if is_toy else part.command)]
+        with log.open("w") as output:
+            streams = {"stdout": output, "stderr": subprocess.STDOUT}
+            process = subprocess.Popen(
+                [sys.executable, "-m", *words], cwd=ROOT, env=environment, process_group=0, **streams
+            )
+            outcome = finish(process, seconds)
+        text, measured = log.read_text(errors="replace"), {}
+        with suppress(OSError, ValueError):  # It may have been stopped before or while writing.
+            measured = json.loads(results.read_text())
+    if words[0] == "pytest":
+        measured = {"tests_passed": len(re.findall(r"\bPASSED\b", text))}
+        measured["tests_failed"] = sorted(set(re.findall(r"\b(?:FAILED|ERROR) (tests/\S+)", text)))
+    lines = [line for line in text.splitlines() if not re.search(r"^(tests/\S+ *)?$|\b(PASSED|SKIPPED)\b", line)]
+    return {"outcome": outcome, "seconds": round(time.monotonic() - start)} | measured | {"output": lines[-2000:]}
+
+
+def finish(process: subprocess.Popen, seconds: float) -> str:
+    """Wait for it, and leave none of its workers on the GPU."""
+    try:
+        return "failed" if process.wait(max(seconds - GRACE_SECONDS, 0)) else "passed"
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+        return "out of time"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_parts(parts: dict[str, Part], seconds: float, is_toy: bool, file: Path) -> bool:
+    results, waiting, end = {}, dict(parts), time.monotonic() + seconds
+    for name, part in parts.items():
+        allowed = (end - time.monotonic()) * part.share / sum(each.share for each in waiting.values())
+        results[name] = result = run_part(waiting.pop(name), allowed, is_toy)
+        file.write_text(json.dumps(results, indent=1) + "\n")
+        print(
+            f"== {name}: {result['outcome']} after {result['seconds']} s", *result["output"][-20:], sep="\n", flush=True
+        )
+    return all(result["outcome"] == "passed" for result in results.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("output", type=Path)
+    parser.add_argument("output", type=Path, help="a new file")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--seconds", type=float, default=470, help="for all the parts (default: %(default)s)")
     parser.add_argument("--toy", action="store_true")
     arguments = parser.parse_args()
-    results = {}
-    for name in arguments.parts:
-        results[name] = run_part(name, arguments.toy)
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
-    return 0 if all(part["passed"] for part in results.values()) else 1
+    try:
+        arguments.output.touch(exist_ok=False)
+    except OSError as error:
+        parser.error(f"cannot create {arguments.output}: {error.strerror}")
+    parts = {name: PARTS[name] for name in arguments.parts}
+    return 0 if run_parts(parts, arguments.seconds, arguments.toy, arguments.output) else 1
 
 
 if __name__ == "__main__":

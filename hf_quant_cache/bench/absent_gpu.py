@@ -17,9 +17,12 @@ from triton.runtime.cache import get_cache_manager
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 40, 64),
     "sm_80": (GPUTarget("cuda", 80, 32), 108, 163),
+    "sm_86": (GPUTarget("cuda", 86, 32), 82, 99),
     "sm_89": (GPUTarget("cuda", 89, 32), 128, 99),
     "sm_90": (GPUTarget("cuda", 90, 32), 132, 227),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 64),
+    "gfx90a": (GPUTarget("hip", "gfx90a", 64), 104, 64),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 48, 64),
 }
 
 

@@ -28,6 +28,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "relative_tokens": ("tokens / first", "{:.2f}".format),
     "tokens_per_s": ("output tokens/s", "{:.2f}".format),
     "context_ms": ("context ms", "{:.1f}".format),
+    "host_us": ("host µs per layer", "{:.1f}".format),
     "gb_per_s": ("GB/s", "{:.1f}".format),
     "cache_bytes": ("cache MiB", lambda size: f"{size / 2**20:.1f}"),
     "peak_bytes": ("peak MiB", lambda size: f"{size / 2**20:.1f}"),

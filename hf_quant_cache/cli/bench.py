@@ -12,6 +12,7 @@ import torch
 from ..bench import report
 from ..bench.contenders import CONTENDERS, RANDOM_MODELS, is_installed, load_model
 from ..bench.fp8_products import Product, time_products
+from ..bench.gpu_steps import gpu_tables
 from ..bench.kernel_alone import COLD_BYTES, Shape, copy_bandwidth, time_kernels
 from ..bench.model_steps import Case, time_decode, time_prefill
 from ..bench.page_sizes import time_page_sizes
@@ -65,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **_sizes(Workload, "REQUESTSxPROMPTxNEWxAT_ONCE"),
         help="time continuous batching beside transformers', in the memory that holds AT_ONCE requests unquantized",
     )
+    parser.add_argument("--gpu", action="store_true", help="time one layer's step on a GPU, and what it costs the host")
     parser.add_argument("--page-size", type=positive_int, default=256, help="for --serve (default: %(default)s)")
     parser.add_argument("--serve-rounds", type=positive_int, default=1, help="default: %(default)s")
     parser.add_argument(
@@ -95,10 +97,10 @@ def run(arguments: argparse.Namespace) -> None:
     dtype_name = arguments.model_dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
     asks_for_others = arguments.prefill or arguments.kernel or arguments.paged or arguments.serve or arguments.matmul
-    cases = arguments.decode or ([] if asks_for_others else DEFAULT_CASES)
+    cases = arguments.decode or ([] if asks_for_others or arguments.gpu else DEFAULT_CASES)
     paged_dtypes = [name for name in dict.fromkeys(arguments.caches) if name in CODE_TYPES]
-    if arguments.serve and not paged_dtypes:
-        raise ValueError(f"--serve needs one of {', '.join(CODE_TYPES)} in --caches.")
+    if (arguments.serve or arguments.gpu) and not paged_dtypes:
+        raise ValueError(f"--{'gpu' if arguments.gpu else 'serve'} needs one of {', '.join(CODE_TYPES)} in --caches.")
     _check_outputs(arguments, has_steps=bool(cases))
     results: dict[str, Any] = {
         "environment": report.environment(device) | {"model_dtype": dtype_name, "rounds": rounds}
@@ -120,6 +122,8 @@ def run(arguments: argparse.Namespace) -> None:
             record("copy", [{"gb_per_s": copy_bandwidth(device, rounds, 1 << 16 if is_toy else 1 << 30)}])
             for shape in arguments.kernel:
                 record("kernel", time_kernels(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
+        for section, table in gpu_tables(paged_dtypes, device, rounds, is_toy) if arguments.gpu else ():
+            record(section, table)
         for shape in arguments.paged:
             record("paged", time_page_sizes(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
         for product in arguments.matmul:

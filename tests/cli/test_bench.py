@@ -63,3 +63,9 @@ def test_an_empty_file_and_earlier_results_are_replaced(capsys, tmp_path):
     for context in (8, 9):
         output_of(capsys, *TOY, "--decode", f"1x{context}", "--caches", "dynamic", "--json", file)
         assert json.loads(file.read_text())["decode"][0]["context"] == context
+
+
+def test_without_a_gpu_its_figures_say_so(capsys, monkeypatch):
+    monkeypatch.setattr("hf_quant_cache.bench.gpu_steps.time_host", lambda *_: [{"cache": "int4", "host_us": 12.34}])
+    output = output_of(capsys, "bench", "--device", "cpu", "--gpu", "--caches", "int4")
+    assert output.count("needs a GPU") == 3 and "12.3" in output

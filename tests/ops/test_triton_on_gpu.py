@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from hf_quant_cache import ops
+from hf_quant_cache.bench.host_time import time_host
+from hf_quant_cache.formats import STORED_TYPES
+from hf_quant_cache.ops.self_check import Trial, sample_layout
 
 from ..conftest import Backend
 from .cases import Case, assert_rows_close, exact_attention
@@ -11,6 +14,19 @@ from .test_attend import attend, check, make_query
 
 pytestmark = pytest.mark.gpu
 GPU = Backend("triton")
+
+
+@pytest.mark.parametrize("code", ["int8", "int4", "fp8", "int3", "int2"])
+@pytest.mark.parametrize("operation", ["decode", "prefill", "write", "read"])
+def test_each_kernel_agrees_with_the_reference_on_llamas_heads(code, operation):
+    layout = sample_layout(STORED_TYPES[code], True, 8, 128)
+    getattr(Trial("triton", torch.device("cuda", 0), layout), operation)()  # Raises if it does not.
+
+
+@pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
+def test_a_layers_decode_step_is_one_launch(code):
+    _, growing, fixed = time_host([code], torch.device("cuda", 0), rounds=1)
+    assert growing["launches"] == fixed["launches"] == 1
 
 
 def test_the_merge_of_splits_has_no_race_within_a_stream_or_between_two():

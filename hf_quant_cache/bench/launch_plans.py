@@ -1,0 +1,147 @@
+"""Times attention's tilings on this GPU, and prints the best as entries for `TUNED` in `ops/triton/plans.py`.
+
+python -m hf_quant_cache.bench.launch_plans int8 fp8 int4 --json plans.json
+"""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import torch
+
+from ..formats import CODE_TYPES
+from ..ops.layout import Layout
+from ..ops.self_check import Trial, sample_layout
+from ..ops.triton import operations, plans
+from ..ops.triton.device import describe
+from ..ops.triton.plans import Tiling
+from ..ops.triton.scratch import scratch_of
+from .gpu_steps import LLAMA, TOY, Sizes, Work
+from .measuring import graphed, interleaved
+from .report import Row
+
+# Rows, block, warps, stages and the fewest blocks in a split.
+DECODE = [Tiling(8, 64, *rest) for rest in product((2, 4), (2, 3, 4), (2,))]
+DECODE += [Tiling(8, 32, 2, 4, 4), Tiling(8, 32, 1, 3, 4), Tiling(8, 64, 2, 3, 1), Tiling(8, 64, 4, 3, 1)]
+PREFILL = [Tiling(rows, block, rows // 16, stages, 4) for rows, block, stages in product((64, 128), (32, 64), (2, 3))]
+WORTHWHILE = 0.97  # Of the present plan's time. Less of a gain may be noise.
+
+
+class Subject(NamedTuple):
+    dtype: str
+    is_long: bool
+    sizes: Sizes
+    device: torch.device
+
+    @property
+    def layout(self) -> Layout:
+        return sample_layout(CODE_TYPES[self.dtype], True, self.sizes.heads, self.sizes.width)
+
+    @property
+    def key(self) -> tuple[int, str, int, bool]:
+        return plans.tuning_key(self.layout, describe(self.device), self.is_long)
+
+
+def _use(subject: Subject, tiling: Tiling | None) -> None:
+    """None is the plan that the code has."""
+    plans.TUNED.clear()
+    plans.TUNED.update(_PRESENT | ({subject.key: tiling} if tiling else {}))
+    operations.plans.clear()
+
+
+_PRESENT = dict(plans.TUNED)
+
+
+def _fault(subject: Subject, tiling: Tiling | None) -> str | None:
+    """Compares it with the reference, which also leaves it compiled in Triton's cache on disk."""
+    torch.set_num_threads(1)
+    _use(subject, tiling)
+    try:
+        trial = Trial("triton", subject.device, subject.layout)
+        trial.prefill() if subject.is_long else trial.decode()
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error)[-300:]}"
+    return None
+
+
+@torch.no_grad()
+def _timed(subject: Subject, tilings: list[Tiling | None], rounds: int) -> Iterator[Row]:
+    """Each tiling's time over the present plan's, which comes first, in each case and overall."""
+    sizes, device = subject.sizes, subject.device
+    cases = [(sizes.long_context, sizes.long_step, 1)]
+    if not subject.is_long:  # Context, step and batch.
+        cases = [(sizes.long_context // 16, 1, 1), (sizes.long_context, 1, 1), (sizes.long_context // 2, 1, 8)]
+    times: list[dict[str, float]] = [{} for _ in tilings]
+    for case in cases[:1] if sizes is TOY else cases:
+        scratch_of.cache_clear()  # Graphs use up its tickets.
+        work, runs = Work(sizes, device, *case), {}
+        run = work.quantized(subject.dtype)
+        for index, tiling in enumerate(tilings):
+            _use(subject, tiling)
+            runs[str(index)] = graphed(run, device)
+        for own, timing in zip(times, interleaved(runs, rounds, device).values(), strict=True):
+            own["{2}x{0}x{1}".format(*case)] = timing.median / work.calls
+    for tiling, own in zip(tilings, times, strict=True):
+        relative = geometric_mean(own.values()) / geometric_mean(times[0].values())
+        yield {"tiling": repr(tiling), "ms": own, "relative_time": relative}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("dtypes", nargs="+", choices=CODE_TYPES)
+    parser.add_argument("--json", type=argparse.FileType("x"), metavar="FILE", help="a new file for all the times")
+    parser.add_argument("--toy", action="store_true", help="rehearse on the CPU, with TRITON_INTERPRET=1")
+    arguments = parser.parse_args()
+    if not (arguments.toy or torch.cuda.is_available()):
+        parser.error("this needs a GPU")
+    sizes, device = (TOY, torch.device("cpu")) if arguments.toy else (LLAMA, torch.device("cuda", 0))
+    subjects = [Subject(dtype, is_long, sizes, device) for is_long in (False, True) for dtype in arguments.dtypes]
+    results: dict[str, list] = {"entries": [], "plans": []}
+    workers = 1 if arguments.toy else min(max((os.cpu_count() or 1) - 2, 1), 14)
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        for is_long in (False, True):  # Decoding matters more, so it does not wait for the other kernels to compile.
+            tilings = [None, *(PREFILL if is_long else DECODE)][: 2 if arguments.toy else None]
+            chosen = [subject for subject in subjects if subject.is_long == is_long]
+            checks = {pair: pool.submit(_fault, *pair) for pair in product(chosen, tilings)}
+            faults = {pair: check.exception() or check.result() for pair, check in checks.items()}
+            for subject in chosen:
+                failed = {tiling: str(fault) for tiling in tilings if (fault := faults[subject, tiling])}
+                rows: list[Row] = [{"tiling": repr(tiling), "fault": fault} for tiling, fault in failed.items()]
+                if right := [tiling for tiling in tilings if tiling not in failed]:
+                    rounds = 1 if arguments.toy else 9
+                    timed = sorted(_timed(subject, right + _in_two_waves(right), rounds), key=_relative_time)
+                    rows += timed
+                    entry = _entry(subject, timed[0], is_needed=None in failed)
+                    results["entries"].append(entry)
+                    print(entry, flush=True)
+                results["plans"] += [{"dtype": subject.dtype, "is_long": is_long} | row for row in rows]
+                if arguments.json:
+                    Path(arguments.json.name).write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _in_two_waves(tilings: list[Tiling | None]) -> list[Tiling | None]:
+    """These are the same compiled kernels."""
+    return [tiling._replace(waves=2) for tiling in tilings if tiling]
+
+
+def _relative_time(row: Row) -> float:
+    return row["relative_time"]
+
+
+def _entry(subject: Subject, best: Row, is_needed: bool) -> str:
+    if is_needed:
+        return f"{subject.key}: {best['tiling']},  # The present plan failed its check."
+    if best["relative_time"] > WORTHWHILE:
+        return f"# {subject.key}: the present plan is as fast as any."
+    return f"{subject.key}: {best['tiling']},  # {best['relative_time']:.2f} of the present plan's time."
+
+
+if __name__ == "__main__":
+    main()
