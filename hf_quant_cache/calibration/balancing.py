@@ -3,7 +3,7 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -15,15 +15,16 @@ from transformers import PreTrainedModel
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation.evaluate import compare
 from ..formats import INT2, INT3, INT4, INT5, INT8, CodeType
-from .sensitivity import Channels, measure_channels
+from .sensitivity import Costs, measure_costs
 
 MIN_WINDOW = 64  # Most tokens of a shorter one are exact.
 _HELD_OUT_EVERY = 4
 _MIN_GAIN = 0.1  # A smaller one may be chance.
 _MAX_FACTOR = 8.0
 _LADDER = (INT2, INT3, INT4, INT5, INT8)
-
-Measured = Mapping[tuple[int, int], Channels]
+_ROUNDS = 8
+# At 2 bits the noise in the scores is so large that softmax turns it into a bias, which gradients do not foresee.
+_INT2_KEY_PENALTY = 4.0
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +44,7 @@ def balanced_config(
             "Pass a few thousand tokens."
         )
     held_out = packed[1::_HELD_OUT_EVERY]
-    measured = measure_channels(
-        model, [window for i, window in enumerate(packed) if i % _HELD_OUT_EVERY != 1], progress
-    )
+    measured = measure_costs(model, [window for i, window in enumerate(packed) if i % _HELD_OUT_EVERY != 1], progress)
 
     plain = Config.dynamic(code_type.name, model.config)
     candidates = {"neither": plain, "channels": replace(plain, **_balance(measured, plain))}
@@ -81,14 +80,17 @@ def _packed(windows: Iterable[Tensor], length: int) -> list[Tensor]:
     return [window for window in packed if len(window) >= max(length // 4, MIN_WINDOW)]
 
 
-def _factors(channels: Channels) -> Tensor:
-    """After the rotation, all channels get the same error. These factors make it cost the least."""
-    weight, variance = (part + 1e-4 * part.mean(1, keepdim=True) + 1e-30 for part in map(Tensor.double, channels))
-    logarithms = (weight / variance).log() / 4
+def _factors(costs: Tensor) -> Tensor:
+    """`[heads, width]`. A factor shrinks its channel's error and swells all others'. These make the sum least."""
+    costs = costs.double() + 1e-4 * costs.double().mean((1, 2), keepdim=True) + 1e-30
+    squares = torch.ones_like(costs[..., :1])
+    for _ in range(_ROUNDS):  # Halfway to where each channel's row and column cost the same.
+        squares = (squares * ((costs @ squares) / (costs.mT @ (1 / squares))).sqrt()).sqrt()
+    logarithms = squares[..., 0].log() / 2
     return (logarithms - logarithms.mean(1, keepdim=True)).exp().clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
 
 
-def _balance(measured: Measured, plain: Config) -> dict[str, Any]:
+def _balance(measured: Costs, plain: Config) -> dict[str, Any]:
     layers = range(len(plain.layers or ()))
     return {
         name: tuple(
@@ -99,7 +101,7 @@ def _balance(measured: Measured, plain: Config) -> dict[str, Any]:
     }
 
 
-def _layer_dtypes(measured: Measured, plain: Config, code_type: CodeType) -> tuple[tuple[int, str], ...]:
+def _layer_dtypes(measured: Costs, plain: Config, code_type: CodeType) -> tuple[tuple[int, str], ...]:
     """Layers with the same window share a budget, so that the total is the same at every length."""
     assert plain.layers is not None
     chosen: dict[tuple[int, int], CodeType] = {}
@@ -115,17 +117,18 @@ def _layer_dtypes(measured: Measured, plain: Config, code_type: CodeType) -> tup
     )
 
 
-def _share_out(measured: Measured, code_type: CodeType) -> dict[tuple[int, int], CodeType]:
+def _share_out(measured: Costs, code_type: CodeType) -> dict[tuple[int, int], CodeType]:
     """From the fewest bits up, each goes where it saves the most KL. A bit divides the squared error by four."""
-    upgrades = []
-    for place, channels in measured.items():
-        factors = _factors(channels)
-        cost = float(((channels.weight / factors**2).sum(1) * (channels.variance * factors**2).mean(1)).sum())
+    upgrades, budget = [], 0
+    for place, costs in measured.items():
+        factors = _factors(costs)
+        cost = float((costs * (factors[:, None] / factors[..., None]) ** 2).mean(2).sum())
+        budget += (code_type.bits - _LADDER[0].bits) * factors.numel()
         for lower, higher in pairwise(_LADDER):
-            bits = (higher.bits - lower.bits) * channels.weight.numel()
-            upgrades.append((cost * (4.0**-lower.bits - 4.0**-higher.bits) / bits, place, lower, higher, bits))
+            before = 4.0**-lower.bits * (_INT2_KEY_PENALTY if (place[1], lower) == (0, INT2) else 1)
+            bits = (higher.bits - lower.bits) * factors.numel()
+            upgrades.append((cost * (before - 4.0**-higher.bits) / bits, place, lower, higher, bits))
     chosen = dict.fromkeys(measured, _LADDER[0])
-    budget = sum((code_type.bits - _LADDER[0].bits) * channels.weight.numel() for channels in measured.values())
     for _, place, lower, higher, bits in sorted(upgrades, key=lambda upgrade: (-upgrade[0], upgrade[2].bits)):
         if chosen[place] == lower and bits <= budget:
             chosen[place], budget = higher, budget - bits

@@ -1,11 +1,11 @@
-"""How much an error in each channel of the cached keys and values would move a model's predictions.
+"""How much rounding the cached keys and values would move a model's predictions.
 
 To second order, a small error `e` in one channel costs a KL divergence of `e ** 2 / 2` times the mean square of that
-channel's gradient, where the gradient is of the log-probability of tokens that the model samples itself.
+channel's gradient, where the gradient is of the log-probability of tokens that the model samples itself. After the
+rotation, each channel of a token gets an error in proportion to the size of all its channels. Hence a matrix.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,35 +20,28 @@ _PROBE_TOKENS = 128  # The end of each window, whose predictions read the rest f
 _SAMPLES = 2  # Backward passes for each window.
 
 
-class Channels(NamedTuple):
-    """One layer's keys, or its values. Both are `[heads, width]`."""
-
-    weight: Tensor  # The gradients' squares, summed over the tokens that are read from codes.
-    variance: Tensor  # About the pages' centres.
+# By layer, and 0 for keys or 1 for values: `[heads, width, width]`, the sum over the tokens of the squared gradient of
+# the row's channel times the square of the column's.
+Costs = dict[tuple[int, int], Tensor]
 
 
-def measure_channels(
-    model: PreTrainedModel, windows: Sequence[Tensor], progress: bool
-) -> dict[tuple[int, int], Channels]:
-    """By layer, and 0 for keys or 1 for values."""
+def measure_costs(model: PreTrainedModel, windows: Sequence[Tensor], progress: bool) -> Costs:
     positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
     generator = torch.Generator().manual_seed(0)
-    totals: dict[tuple[int, int], Tensor] = {}
+    totals: Costs = {}
     for number, window in enumerate(tqdm(windows, desc="Measuring channels", unit=" windows", disable=not progress)):
         # A rotary embedding moves what a channel holds, so the windows are spread over all positions.
         offset = max(positions - len(window), 0) * number // max(len(windows) - 1, 1)
-        for place, channels in _measure_window(Feed(model, window[None]), model, offset, generator).items():
-            totals[place] = totals.get(place, 0) + torch.stack(channels).cpu() / len(windows)
+        for place, costs in _measure_window(Feed(model, window[None]), model, offset, generator).items():
+            totals[place] = totals.get(place, 0) + costs.cpu() / len(windows)
     if not totals:
         raise ValueError(f"{type(model).__name__} wrote no keys and values to its cache: there is nothing to balance.")
     if not all(total.isfinite().all() for total in totals.values()):
         raise ValueError("The model's states or gradients are not finite. Load it in bfloat16 or float32.")
-    return {place: Channels(*total) for place, total in totals.items()}
+    return totals
 
 
-def _measure_window(
-    feed: Feed, model: PreTrainedModel, offset: int, generator: torch.Generator
-) -> dict[tuple[int, int], Channels]:
+def _measure_window(feed: Feed, model: PreTrainedModel, offset: int, generator: torch.Generator) -> Costs:
     own, length = DynamicCache(config=model.config), feed.tokens.shape[1]
     cache, stop = feed.complete(own), length - min(_PROBE_TOKENS, length // 4)
     feed.logits(cache, slice(0, stop), last_only=True, offset=offset)
@@ -76,11 +69,15 @@ def _measure_window(
                 place: squares[place] + gradient[0].float().square()
                 for place, gradient in zip(states, gradients, strict=True)
             }
-    return {place: _summary(side.detach()[0].float(), squares[place]) for place, side in states.items()}
+    return {place: _costs(side.detach()[0].float(), squares[place]) for place, side in states.items()}
 
 
-def _summary(states: Tensor, squares: Tensor) -> Channels:
-    """Both are `[heads, tokens, width]`. Exact tokens do not count, so a window of nothing else weighs nothing."""
-    pages = states[:, FIRST_TOKENS:].split(PAGE_TOKENS, 1) if states.shape[1] > FIRST_TOKENS else [states]
-    variance = torch.cat([page - page.mean(1, keepdim=True) for page in pages], 1).square().mean(1)
-    return Channels(squares[:, FIRST_TOKENS:-RECENT_TOKENS].sum(1), variance)
+def _costs(states: Tensor, squares: Tensor) -> Tensor:
+    """Both are `[heads, tokens, width]`. Exact tokens do not count, so a window of nothing else costs nothing.
+
+    Gradient and size must be paired token by token: where attention rests, the gradient is huge and the value tiny.
+    """
+    states, squares = states[:, FIRST_TOKENS:], squares[:, FIRST_TOKENS:-RECENT_TOKENS]
+    centred = torch.cat([page - page.mean(1, keepdim=True) for page in states.split(PAGE_TOKENS, 1)], 1)
+    rounded = centred.where(centred.norm(dim=2, keepdim=True) < states.norm(dim=2, keepdim=True), states)
+    return squares.mT @ rounded[:, :-RECENT_TOKENS].square()

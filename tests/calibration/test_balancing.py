@@ -6,6 +6,7 @@ import torch
 from hf_quant_cache import CompressedTensorsCache, calibrate, evaluate, generate_batch
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
+from hf_quant_cache.calibration import balancing, sensitivity
 
 from .. import families
 from ..cli.running import error_of, output_of
@@ -49,6 +50,16 @@ def test_it_lowers_the_error_on_other_texts_at_the_same_bytes(config):
     assert both.kl < 0.5 * channels.kl < 0.25 * plain.kl
     assert (both.name, both.bytes_per_token) == ("int3 balanced (2)", plain.bytes_per_token)
     assert dict(config.layer_dtypes)[0] == "int2"
+
+
+def test_a_tiny_token_with_a_huge_gradient_costs_little():
+    """Attention rests on such tokens. Their scales are tiny too, so their layers need no more bits."""
+    torch.manual_seed(0)
+    states, squares = torch.randn(2, 300, 16), torch.ones(2, 300, 16)
+    ordinary = sensitivity._costs(states, squares).sum()
+    states[:, 100] *= 0.01
+    squares[:, 100] *= 10_000
+    assert 0.98 < sensitivity._costs(states, squares).sum() / ordinary < 1.02
 
 
 def test_it_survives_saving_and_runs_fused_by_every_route(native, config, tmp_path):
@@ -96,10 +107,8 @@ def test_it_is_refused_for_export(config, tmp_path):
 
 
 def test_what_does_not_help_is_not_kept(monkeypatch):
-    from hf_quant_cache.calibration import balancing
-
     factors = balancing._factors
-    monkeypatch.setattr(balancing, "_factors", lambda channels: 1 / factors(channels))
+    monkeypatch.setattr(balancing, "_factors", lambda costs: 1 / factors(costs))
     monkeypatch.setattr(balancing, "_layer_dtypes", lambda *_: ())
     with pytest.warns(UserWarning, match="did not help.*held-out tokens"):
         assert balanced(model := lopsided()) == Config.dynamic("int3", model.config)
