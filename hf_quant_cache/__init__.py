@@ -1,4 +1,4 @@
-"""An int8, fp8 and int4 KV cache for transformers, with fused Triton and CPU attention kernels."""
+"""A KV cache of 8 bits or fewer for transformers, with fused Triton and CPU attention kernels."""
 
 from . import integration, ops
 from .cache import CompressedTensorsCache

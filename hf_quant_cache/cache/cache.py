@@ -34,7 +34,7 @@ class CacheStats:
 
 # Models and libraries test for a `DynamicCache` to tell one cache from a pair, or from one that they may not fill.
 class CompressedTensorsCache(QuantizedCache, DynamicCache):
-    """A KV cache of int8, fp8 or int4 codes, which attention reads directly.
+    """A KV cache of codes of 8 bits or fewer, which attention reads directly.
 
     Args:
         config: the format and, if they are static, the scales.
