@@ -7,6 +7,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from .._compat import require_continuous_batching
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from ..integration import batching
 
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig
@@ -29,7 +30,7 @@ def generate_batch(
     progress_bar: bool = False,
     warmup: bool = True,
 ) -> "dict[str, GenerationOutput]":
-    """`model.generate_batch`, with keys and values kept as 8-bit codes. It returns the same kind of result.
+    """`model.generate_batch`, with keys and values kept as codes. It returns the same kind of result.
 
     Args:
         inputs: the token ids of each prompt.
@@ -38,10 +39,10 @@ def generate_batch(
     The other arguments are those of `model.generate_batch`.
     """
     require_continuous_batching()
-    from .manager import ServedModel, check_prompt
+    from .manager import ServedModel
 
     return ServedModel(model, cache_config).generate_batch(
-        [check_prompt(model, prompt) for prompt in inputs],
+        [batching.check_prompt(model, prompt) for prompt in inputs],
         generation_config=generation_config,
         continuous_batching_config=continuous_batching_config,
         max_new_tokens=max_new_tokens,
@@ -61,7 +62,14 @@ def init_continuous_batching(
 
     The result is a `ContinuousBatchingManager` that also has `stats()`, and that runs for the length of a `with` block.
     """
+    return _open_manager(model, cache_config, generation_config, continuous_batching_config)
+
+
+def _open_manager(model: PreTrainedModel, cache_config: Any, *args: Any, **kwargs: Any) -> "QuantizedBatchingManager":
     require_continuous_batching()
     from .manager import ServedModel
 
-    return ServedModel(model, cache_config).init_continuous_batching(generation_config, continuous_batching_config)
+    return ServedModel(model, cache_config).init_continuous_batching(*args, **kwargs)
+
+
+batching.open_manager = _open_manager

@@ -1,6 +1,5 @@
 """transformers' continuous-batching manager, building our cache in place of its own."""
 
-import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +17,8 @@ from transformers.generation.continuous_batching.utils import WorkloadHints
 from ..cache.cache import CacheStats
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import attention
-from ..integration.cache_request import names_our_backend, resolve
+from ..integration.batching import check_prompt, paged_config
+from ..integration.cache_request import names_our_backend
 from ..ops.backends import choose_backend
 from ..ops.layout import TILE
 from .paged_cache import ATTENTION_NAME, QuantizedPagedCache, StateShapes, check_architecture
@@ -30,7 +30,7 @@ _REPLACEABLE_ATTENTION = ("eager", "paged|eager", "sdpa", "flex_attention", atte
 
 
 class ServedModel(stock.ContinuousMixin):
-    """Runs transformers' `generate_batch` with our manager, and leaves the model's own as it is."""
+    """Runs transformers' `generate_batch` with our manager, whatever the generation config names."""
 
     def __init__(self, model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | None) -> None:
         self._model, self._cache_config, self.generation_config = model, cache_config, model.generation_config
@@ -43,7 +43,8 @@ class ServedModel(stock.ContinuousMixin):
     ) -> "QuantizedBatchingManager":
         generation_config = deepcopy(generation_config or self.generation_config)
         cache_config = _paged_config(self._model, self._cache_config, generation_config)
-        batching = continuous_batching_config or ContinuousBatchingConfig()
+        batching = continuous_batching_config or getattr(generation_config, "continuous_batching_config", None)
+        batching = batching if isinstance(batching, ContinuousBatchingConfig) else ContinuousBatchingConfig()
         return QuantizedBatchingManager(self._model, cache_config, generation_config, batching, workload_hints)
 
 
@@ -109,13 +110,6 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
             self.batch_processor = self._get_batch_processor()  # Here, so that the caller gets its errors.
             self._while_running = stack.pop_all()
         return super().start()
-
-    def stop(self, *args: Any, **kwargs: Any) -> None:
-        """A manager that is kept for another session stays off the model, whose `generate_batch` would take it."""
-        cached = vars(self.model).get("_cached_continuous_batching_manager")
-        super().stop(*args, **kwargs)
-        if vars(self.model).get("_cached_continuous_batching_manager") is self:
-            self.model._cached_continuous_batching_manager = cached
 
     def switch_to_cb_friendly_attn(self, model: PreTrainedModel, auto_switch_to_flash: bool = True) -> None:
         """`start` does that."""
@@ -199,18 +193,6 @@ class _Runner(ModelRunner):
         return before_head, 0.0, head
 
 
-def check_prompt(model: PreTrainedModel, prompt: Sequence[int]) -> list[int]:
-    """A bad token would stop the generation thread, and every other request with it."""
-    try:
-        ids = [operator.index(token) for token in prompt]
-    except TypeError as error:
-        raise ValueError(f"A prompt must be a list of token ids: {error}.") from error
-    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size)
-    if not ids or min(ids) < 0 or max(ids) >= vocabulary:
-        raise ValueError(f"A prompt must hold at least one token, and only ids from 0 to {vocabulary - 1}.")
-    return ids
-
-
 def _paged_config(model: PreTrainedModel, settings: Any, generation_config: GenerationConfig) -> Config:
     if settings is None:
         settings = generation_config.cache_config if names_our_backend(generation_config.cache_config) else {}
@@ -218,10 +200,7 @@ def _paged_config(model: PreTrainedModel, settings: Any, generation_config: Gene
         raise ValueError(
             f"`cache_config` must be a CompressedTensorsQuantizedCacheConfig or its dict, got {settings!r:.200}."
         )
-    config, options = resolve(model, settings)
-    if options:
-        raise ValueError(f"{list(options)} apply to `generate` only. Size pages with `continuous_batching_config`.")
-    return config
+    return paged_config(model, settings)
 
 
 def _table_columns(model: PreTrainedModel, batching: ContinuousBatchingConfig, hints: WorkloadHints | None) -> int:

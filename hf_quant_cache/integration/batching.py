@@ -1,0 +1,91 @@
+"""Lets a model's continuous batching honour `cache_implementation="quantized"`. Every other call passes through."""
+
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousMixin
+
+from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from .cache_request import has_kv_scheme, names_our_backend, resolve
+from .patch import Patch
+
+_SETTINGS = ("cache_implementation", "cache_config")
+_KEPT_MANAGER = "_cached_continuous_batching_manager"
+
+# Set by `serving`, which lies above this package. It takes the model, the cache config and transformers' arguments.
+open_manager: Callable[..., Any] | None = None
+
+
+def paged_config(model: PreTrainedModel, settings: Any) -> Config:
+    config, options = resolve(model, settings)
+    if options:
+        raise ValueError(f"{list(options)} apply to `generate` only. Size pages with `continuous_batching_config`.")
+    return config
+
+
+def check_prompt(model: PreTrainedModel, prompt: Sequence[int]) -> list[int]:
+    """A bad token would stop the generation thread, and every other request with it."""
+    try:
+        ids = [operator.index(token) for token in prompt]
+    except TypeError as error:
+        raise ValueError(f"A prompt must be a list of token ids: {error}.") from error
+    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size)
+    if not ids or min(ids) < 0 or max(ids) >= vocabulary:
+        raise ValueError(f"A prompt must hold at least one token, and only ids from 0 to {vocabulary - 1}.")
+    return ids
+
+
+def _request(model: PreTrainedModel, generation_config: GenerationConfig | None) -> tuple[bool, Any]:
+    """Whether the call is ours, and its `cache_config`. As in `generate`, the model's own settings fill any gap."""
+    sources = generation_config, getattr(model, "generation_config", None)
+    implementation, settings = (
+        next((value for source in sources if (value := getattr(source, name, None)) is not None), None)
+        for name in _SETTINGS
+    )
+    is_ours = implementation == "quantized" and (names_our_backend(settings) or (not settings and has_kv_scheme(model)))
+    return is_ours, settings
+
+
+def _choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(model: PreTrainedModel, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_ours, settings = _request(model, generation_config)
+        if not is_ours and names_our_backend(settings):
+            warnings.warn(
+                'This `cache_config` has no effect without `cache_implementation="quantized"`: '
+                "the pages are not quantized.",
+                stacklevel=2,
+            )
+        config = paged_config(model, settings) if is_ours else None
+        # transformers hands out a manager that was kept for the next session, whatever the call asks for.
+        if (kept := vars(model).get(_KEPT_MANAGER)) is not None and getattr(kept, "cache_config", None) != config:
+            delattr(model, _KEPT_MANAGER)
+        if config is None or _KEPT_MANAGER in vars(model):
+            return init(model, generation_config, *args, **kwargs)
+        assert open_manager is not None
+        return open_manager(model, config, generation_config, *args, **kwargs)
+
+    return choose
+
+
+def _check_batch(generate_batch: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers drops keywords that it does not know, and only logs a bad prompt."""
+
+    def generate(model: PreTrainedModel, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if keywords := {name: kwargs[name] for name in _SETTINGS if name in kwargs}:
+            generation_config = deepcopy(generation_config or model.generation_config)
+            vars(generation_config).update(keywords)
+        if isinstance(model, PreTrainedModel) and _request(model, generation_config)[0]:
+            inputs = [check_prompt(model, prompt) for prompt in inputs]
+        return generate_batch(model, inputs, generation_config, *args, **kwargs)
+
+    return generate
+
+
+PATCHES = (
+    Patch.of_method(lambda: ContinuousMixin, "init_continuous_batching", _choose_manager),
+    Patch.of_method(lambda: ContinuousMixin, "generate_batch", _check_batch),
+)
