@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_quant_cache.formats import INT8
+from hf_quant_cache import ops
+from hf_quant_cache.formats import CODE_TYPES, INT8, Scheme
 from hf_quant_cache.ops import Scoring, cpu
 
 from ..conftest import Backend
 from .cases import Case
+from .test_attend import check, make_query
 
 
 @pytest.fixture
@@ -97,6 +99,34 @@ def test_bad_attention_arguments_are_refused(filled, changes, message):
     query, own = options.pop("query", torch.ones(2, 4, 1, 64)), options.pop("own", None)
     with pytest.raises(ValueError, match=message):
         cpu.attend(*filled, query, Scoring(1.0, **options), None, own)
+
+
+@pytest.fixture(params=["avx512", "avx2"])
+def x86_build(request):
+    cpu._kernels.use_build(request.param)
+    if cpu._kernels.build_name() != request.param:
+        pytest.skip(f"this processor cannot run the {request.param} build")
+    yield Backend("cpu")
+    cpu._kernels.use_build(None)
+
+
+@pytest.mark.parametrize("code", ["int8", "int5", "int4", "int3", "int2", "fp8", "fp8_e5m2"])
+def test_the_products_of_a_long_context_for_each_count_of_rows(x86_build, code):
+    for group, key_width, value_width in ((1, 64, 192), (2, 96, 128), (7, 192, 64), (9, 128, 80)):
+        case = Case(code, padding=0, batch=1, heads=1, tokens=1030, key_width=key_width, value_width=value_width)
+        check(x86_build, *case.filled(x86_build), make_query(case, group))
+
+
+@pytest.mark.parametrize("code", ["fp8", "fp8_e5m2"])
+def test_every_finite_fp8_code_is_multiplied_exactly(x86_build, code):
+    """The mask leaves one token, whose weight of 1 no rounding changes."""
+    numbers = torch.arange(256, dtype=torch.uint8).view(CODE_TYPES[code].dtype).float().nan_to_num(0.0, 0.0, 0.0)
+    states = numbers.expand(1, 1, 1024, -1)
+    store = ops.allocate((Scheme(CODE_TYPES[code], (1.0,)),) * 2, states, states, 16, 64)
+    context = ops.Context(torch.arange(16, dtype=torch.int32)[None], 1024, 1024, 0, 1024)
+    ops.write(store, context, states, states)
+    scoring = Scoring(1.0, mask=(torch.arange(1024) == 70).view(1, 1, 1, -1))
+    assert torch.equal(ops.attend(store, context, torch.zeros(1, 1, 1, 256), scoring).flatten(), numbers)
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")

@@ -6,25 +6,14 @@
 #ifndef HQC_ATTEND_H
 #define HQC_ATTEND_H
 
-#include "softmax.h"
-
-enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_CHUNKS = 4, TASKS_PER_THREAD = 4, BYTE_PRODUCT_TOKENS = 1024 };
-enum { PARALLEL_SCORES = 4096 }; /* Fewer do not pay for waking a thread. */
-
-/* Row `r` of a KV head is step `r / group` of the `r % group`-th query head in its group. */
-typedef struct {
-    const Context *context;
-    const Attention *attention;
-    Products kinds[2]; /* For the codes of each side. */
-    int64_t group, steps, rows, block_rows, blocks, splits;
-    float *partials; /* With several splits: [tasks, block_rows] of a maximum, a sum and an output. */
-} Job;
+#include "job.h"
 
 /* One thread's memory. */
 typedef struct {
     Chunk chunk;
     Team team;
     Row rows[BLOCK_ROWS];
+    Span spans[MAX_SPANS];
     uint32_t *panel;
     float *float_tokens;
 } Workspace;
@@ -102,6 +91,20 @@ static bool find_biases(Team *team, const Chunk *chunk, const Job *job) {
     return any_sees;
 }
 
+INLINE void multiply_codes(Product *product, Workspace *space, const Job *job, const Side *side) {
+    const Chunk *chunk = &space->chunk;
+    /* A lone team uses each column once, so it takes a few at a time, which stay in the first-level cache. */
+    const int columns = side->is_value ? side->padded_width : chunk->count;
+    const int slice = job->block_rows <= MAX_ROWS ? SLICE : columns;
+    for (int first = 0; first < columns; first += slice) {
+        if (!product->columns || product->first_column != first) {
+            product->first_column = first, product->columns = (int)min64(slice, columns - first);
+            fill_with_codes(product, space->panel, chunk, side);
+        }
+        multiply(job->kinds[side->is_value], space->team.count, product);
+    }
+}
+
 /* Multiplies the team's queries with the chunk's keys, or its weights with the values. `product` keeps what the
  * panel holds from one team to the next. */
 static void multiply_team(Product *product, Workspace *space, const Job *job, const Head *head, const Side *side) {
@@ -116,29 +119,21 @@ static void multiply_team(Product *product, Workspace *space, const Job *job, co
         product->offsets[r] = is_value ? -row->zero_term : 0;
         product->targets[r] = !is_value ? team->scores[r] : is_coded ? row->coded_output : row->output;
     }
-    /* A lone team uses each column once, so it takes a few at a time, which stay in the first-level cache. */
-    const int columns = is_value ? side->padded_width : chunk->count;
-    const int slice = is_coded && job->block_rows <= MAX_ROWS ? SLICE : columns;
-    for (int first = 0; first < columns; first += slice) {
-        if (!product->columns || product->first_column != first) {
-            product->first_column = first, product->columns = (int)min64(slice, columns - first);
-            if (is_coded) fill_with_codes(product, space->panel, chunk, side);
-            else fill_with_floats(product, space->panel, chunk, head, side, space->float_tokens);
-        }
-        multiply(is_coded ? job->kinds[is_value] : FLOAT_PRODUCTS, team->count, product);
+    if (is_coded) return multiply_codes(product, space, job, side);
+    if (!product->columns) {
+        product->columns = is_value ? side->padded_width : chunk->count;
+        fill_with_floats(product, space->panel, chunk, head, side, space->float_tokens);
     }
+    multiply(FLOAT_PRODUCTS, team->count, product);
 }
 
-/* `next` is the chunk to prefetch meanwhile. */
-static void attend_chunk(Workspace *space, const Job *job, const Head *head, int row_count, const Tiles *next) {
+static void attend_chunk(Workspace *space, const Job *job, const Head *head, int row_count) {
     const Layout *layout = &job->context->layout;
     const Chunk *chunk = &space->chunk;
     Team *team = &space->team;
-    Span spans[MAX_SPANS];
-    Upcoming upcoming = list_upcoming(spans, next, layout);
     bool is_seen[BLOCK_ROWS / MAX_ROWS];
     for (int is_value = 0; is_value < 2; is_value++) {
-        Product product = {space->panel, .adds = is_value, .upcoming = &upcoming};
+        Product product = {space->panel, .adds = is_value, .upcoming = &team->upcoming};
         for (int first = 0; first < row_count; first += MAX_ROWS) {
             team->rows = space->rows + first, team->count = (int)min64(row_count - first, MAX_ROWS);
             if (!is_value) is_seen[first / MAX_ROWS] = find_biases(team, chunk, job);
@@ -160,24 +155,27 @@ static void attend_split(Workspace *space, const Job *job, const Head *head, int
     const int64_t start = base + chunks * split / job->splits * CHUNK;
     const int64_t stop = min64(base + chunks * (split + 1) / job->splits * CHUNK, coded.stop);
     Tiles tiles, next;
+    Upcoming *upcoming = &space->team.upcoming;
     find_tiles(&next, head, start, stop);
     for (int64_t first = start; first < stop; first += CHUNK) {
         tiles = next;
         find_tiles(&next, head, first + CHUNK, stop);
-        open_coded_chunk(&space->chunk, head, &tiles, first, coded);
-        attend_chunk(space, job, head, row_count, &next);
+        list_spans(space->spans, &next, &context->layout);
+        *upcoming = (Upcoming){{0}, space->spans, job->beat_bytes};
+        open_coded_chunk(&space->chunk, head, &tiles, first, coded, upcoming);
+        attend_chunk(space, job, head, row_count);
     }
-    next.count = 0;
+    space->spans[0] = (Span){0}, *upcoming = (Upcoming){{0}, space->spans};
     if (context->marks && split == 0) {
         open_exact_chunk(&space->chunk, head, stored);
-        attend_chunk(space, job, head, row_count, &next);
+        attend_chunk(space, job, head, row_count);
     }
     if (!job->attention->own[KEYS].data) return;
     const Range columns = {context->origin, context->origin + context->columns};
     const Range own = overlap(overlap((Range){head->length, head->length + job->steps}, columns), visible);
     for (int64_t first = own.start + split * FLOAT_CHUNK; first < own.stop; first += job->splits * FLOAT_CHUNK) {
         open_own_chunk(&space->chunk, job->attention->own, (Range){first, min64(first + FLOAT_CHUNK, own.stop)});
-        attend_chunk(space, job, head, row_count, &next);
+        attend_chunk(space, job, head, row_count);
     }
 }
 
@@ -258,37 +256,12 @@ static void merge_splits(const Job *job, int64_t index) {
     }
 }
 
-/* Weights of one byte err far less than narrow codes do, once the exact tokens and the centres have taken the largest
- * probabilities and what all keys share. A short context has no time to gain. */
-INLINE Products products_for(const Side *side, const Context *context, int64_t tokens) {
-    if (side->exponent_bits) return HALF_PRODUCTS;
-#ifdef HQC_BYTE_PRODUCTS
-    /* Narrow sums over more channels would need coarser weights. */
-    const bool fits = side->is_value || !HAS_NARROW_BYTE_SUMS || side->padded_width << side->bits <= 4096;
-    if (side->bits < 8 && fits && context->marks && tokens >= BYTE_PRODUCT_TOKENS) return BYTE_PRODUCTS;
-#endif
-    return SHORT_PRODUCTS;
-}
-
 static bool attend(const Context *context, const Attention *attention) {
     const Layout *layout = &context->layout;
     if (!attention->query.data) return true;
-    Job job = {context, attention, .group = attention->query.shape[1] / layout->heads, attention->query.shape[2]};
-    int64_t longest = 0;
-    for (int64_t sequence = 0; sequence < context->batch; sequence++)
-        longest = max64(longest, size_of(head_of(context, sequence, 0).live));
-    for (int is_value = 0; is_value < 2; is_value++)
-        job.kinds[is_value] = products_for(&layout->sides[is_value], context, longest);
-    job.rows = job.group * job.steps, job.blocks = (job.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
-    job.block_rows = min64(round_up((job.rows + job.blocks - 1) / job.blocks, MAX_ROWS), job.rows);
-    const int64_t heads = context->batch * layout->heads, blocks = heads * job.blocks;
-    int threads = (double)heads * job.rows * (longest + job.steps) > PARALLEL_SCORES ? context->threads : 1;
-    /* Enough splits to keep the threads even, and no more: nothing has prefetched a split's first chunk. */
-    const int64_t wanted_splits = threads == 1 ? 1 : (TASKS_PER_THREAD * threads + blocks - 1) / blocks;
-    job.splits = max64(min64(longest / (MIN_SPLIT_CHUNKS * CHUNK), wanted_splits), 1);
-    const int64_t tasks = blocks * job.splits;
-    threads = (int)min64(threads, tasks);
-
+    Job job = plan_job(context, attention);
+    const int64_t blocks = context->batch * layout->heads * job.blocks, tasks = blocks * job.splits;
+    const int threads = job.threads;
     const size_t space_size = lay_out_workspace(NULL, &job);
     const size_t floats = job.splits == 1 ? 0 : tasks * job.block_rows * (2 + layout->sides[VALUES].padded_width);
     char *memory = aligned_alloc(CACHE_LINE, threads * space_size + round_up(floats * sizeof(float), CACHE_LINE));

@@ -2,10 +2,11 @@
 #ifndef HQC_CHUNKS_H
 #define HQC_CHUNKS_H
 
+#include "code_panels.h"
 #include "products.h"
 #include "rotation.h"
 
-enum { CHUNK = 128, CHUNK_TILES = CHUNK / TILE, FLOAT_CHUNK = 64, MAX_SPANS = CHUNK_TILES + 1 };
+enum { CHUNK = 128, CHUNK_TILES = CHUNK / TILE, FLOAT_CHUNK = 64, MAX_SPANS = 2 * CHUNK_TILES + 1 };
 
 typedef enum { CODED_TOKENS, EXACT_TOKENS, OWN_TOKENS } Source;
 
@@ -73,7 +74,8 @@ INLINE void begin_chunk(Chunk *chunk, Source source, int64_t tokens) {
 }
 
 /* The `tiles` from position `first` on, of which the `wanted` positions take part unless they are exact. */
-static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles, int64_t first, Range wanted) {
+static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles, int64_t first, Range wanted,
+                             Upcoming *upcoming) {
     const Layout *layout = &head->context->layout;
     begin_chunk(chunk, CODED_TOKENS, tiles->count * TILE);
     wanted = overlap(wanted, (Range){first, first + chunk->count});
@@ -86,6 +88,7 @@ static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles,
         for (int is_value = 0; is_value < 2; is_value++) {
             const Side *side = &layout->sides[is_value];
             ChunkSide *target = &chunk->sides[is_value];
+            fetch(upcoming, 2);
             target->tiles[t] = record ? record + tile_offset(side, tiles->slots[t]) : EMPTY_TILE;
             if (record)
                 load_tile_scales(target->scales + t * TILE, target->zeros + t * TILE, target->is_centred + t * TILE,
@@ -169,27 +172,25 @@ static void fill_with_floats(Product *product, uint32_t *panel, const Chunk *chu
     }
 }
 
-/* Lists the memory of some tiles in up to `MAX_SPANS` spans. */
-static Upcoming list_upcoming(Span *spans, const Tiles *tiles, const Layout *layout) {
-    Span *span = spans;
-    for (int t = 0; t < tiles->count; t++) {
-        const uintptr_t record = (uintptr_t)tiles->records[t];
-        const int slot = tiles->slots[t];
-        if (!record || (t && slot)) continue;
-        if (layout->page_tokens <= CHUNK) *span++ = (Span){record, record + layout->page_bytes};
-        else
-            for (const Side *side = layout->sides; side < layout->sides + 2; side++) {
-                const int stop = (int)min64(slot + (tiles->count - t) * TILE, layout->page_tokens);
-                *span++ = (Span){record + tile_offset(side, slot), record + tile_offset(side, stop)};
-                if (side->is_dynamic)
-                    *span++ = (Span){record + side->words_at + 4 * slot, record + side->words_at + 4 * stop};
-            }
-    }
+/* Lists the memory of some tiles in up to `MAX_SPANS` spans, in the order of need: scales and centres come first. */
+static void list_spans(Span *span, const Tiles *tiles, const Layout *layout) {
+    const Side *keys = &layout->sides[KEYS], *values = &layout->sides[VALUES];
+    const int codes_stop = tile_offset(values, layout->page_tokens);
+    for (int are_codes = 0; are_codes < 2; are_codes++)
+        for (int t = 0; t < tiles->count; t++) {
+            const uintptr_t record = (uintptr_t)tiles->records[t];
+            const int slot = tiles->slots[t], stop = (int)min64(slot + (tiles->count - t) * TILE, layout->page_tokens);
+            if (!record || (t && slot)) continue;
+            if (layout->page_tokens <= CHUNK)
+                *span++ = are_codes ? (Span){record, record + codes_stop}
+                                    : (Span){record + codes_stop, record + layout->page_bytes};
+            else
+                for (const Side *side = keys; side <= values; side++)
+                    if (are_codes) *span++ = (Span){record + tile_offset(side, slot), record + tile_offset(side, stop)};
+                    else if (side->is_dynamic)
+                        *span++ = (Span){record + side->words_at + 4 * slot, record + side->words_at + 4 * stop};
+        }
     *span = (Span){0};
-    /* A quad takes 16 x `STRIP` codes. A little more than that covers the scales and centres too. */
-    const int bits = (layout->sides[KEYS].bits + layout->sides[VALUES].bits + 1) / 2;
-    const bool is_fp8 = layout->sides[KEYS].exponent_bits; /* That takes half as many at a time. */
-    return (Upcoming){{0}, spans, (2 * bits + 2) * STRIP >> is_fp8};
 }
 
 #endif

@@ -4,6 +4,7 @@
 #define HQC_PRODUCTS_H
 
 #include "panels.h"
+#include "prefetch.h"
 
 enum { MAX_ROWS = 4, QUAD = 4 }; /* Steps come in quads. */
 
@@ -11,6 +12,7 @@ typedef enum {
     FLOAT_PRODUCTS, /* Float weights, and a panel of floats. */
     HALF_PRODUCTS,  /* Float weights, and fp8 codes as float16. */
     SHORT_PRODUCTS, /* Weights rounded to 16 bits, and integer codes: twice the work of floats in an instruction. */
+    SPLIT_PRODUCTS, /* The same weights as a low and a high byte, so that codes need no widening. */
     BYTE_PRODUCTS,  /* Weights rounded to 8 bits, and narrow codes: twice that again. */
 } Products;
 
@@ -26,8 +28,9 @@ enum { HAS_NARROW_BYTE_SUMS = false };
 /* A narrow sum takes the first two weights of each step, or the last two. Given lane sums of weights that all have
  * one sign, every lane gets the total of its kind. */
 INLINE Floats narrow_totals(Floats sums) {
+    if (!HAS_NARROW_BYTE_SUMS) return splat(0);
     sums += across(sums, 1);
-    return LANES == 4 ? sums : sums + across(sums, 4);
+    return sums + across(sums, 4);
 }
 
 /* What 1 stands for in rows of `count` weights, up to `largest`, whose `narrow_totals` are up to `total`. */
@@ -43,14 +46,13 @@ INLINE Floats weight_units(Products kind, int bits, int count, Floats largest, F
 
 #define EVEN_FIRST(i) ((i) / 4 * 4 + (i) % 2 * 2 + (i) % 4 / 2)
 
-/* A step's four weights become two words, in the form that `multiply_shorts` takes. */
-INLINE Shorts arrange_shorts(Ints a, Ints b) {
-#ifdef HQC_SIGNED_BYTE_PRODUCTS /* Their low bytes, then their high ones. */
-    const Bytes bytes = (Bytes)((UnsignedShorts)(pack_shorts(a, b) + 128) ^ 128);
-    return (Shorts)vqtbl1q_u8(bytes, (Bytes){0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15});
-#else /* The even ones, then the odd ones. */
-    return pack_shorts(SHUFFLE(a, a, EVEN_FIRST), SHUFFLE(b, b, EVEN_FIRST));
+/* A step's four weights become two words: the even ones and the odd ones, or the low bytes and the high ones. */
+INLINE Shorts arrange_shorts(const Products kind, Ints a, Ints b) {
+#ifdef HQC_SPLIT_PRODUCTS
+    if (kind == SPLIT_PRODUCTS)
+        return (Shorts)even_bytes_first((Bytes)(((UnsignedShorts)pack_shorts(a, b) + 128) ^ 128));
 #endif
+    return pack_shorts(SHUFFLE(a, a, EVEN_FIRST), SHUFFLE(b, b, EVEN_FIRST));
 }
 
 /* Stores the two vectors of weights from `index` on, and leaves them as they were rounded. */
@@ -61,32 +63,9 @@ INLINE void store_weights(const Products kind, void *weights, int index, Floats 
         else if (kind == FLOAT_PRODUCTS) STORE((float *)weights + index + i * LANES, x[i]);
         else STORE((float *)weights + index + i * LANES, SHUFFLE(x[i], x[i], EVEN_FIRST));
     }
-    if (kind == SHORT_PRODUCTS) STORE((int16_t *)weights + index, arrange_shorts(integers[0], integers[1]));
+    if (kind == SHORT_PRODUCTS || kind == SPLIT_PRODUCTS)
+        STORE((int16_t *)weights + index, arrange_shorts(kind, integers[0], integers[1]));
     if (kind == BYTE_PRODUCTS) store_bytes((int8_t *)weights + index, integers[0], integers[1]);
-}
-
-/* Into the second-level cache: the first has too few slots for misses, and would lose the lines in use. */
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
-
-typedef struct {
-    uintptr_t start, stop;
-} Span;
-
-/* Memory that will be needed next. A piece is fetched with each quad, so that memory works while the core does. */
-typedef struct {
-    Span span;
-    const Span *later; /* Ends with an empty one. */
-    int piece;         /* In bytes. */
-} Upcoming;
-
-INLINE void fetch_piece(Upcoming *upcoming, const int lines) {
-    if (__builtin_expect(upcoming->span.start >= upcoming->span.stop, 0)) {
-        if (!upcoming->later->start) return;
-        upcoming->span = *upcoming->later++;
-    }
-    FOR_UNROLLED (int line = 0; line < lines; line++)
-        prefetch((const void *)(upcoming->span.start + line * CACHE_LINE));
-    upcoming->span.start += upcoming->piece;
 }
 
 typedef struct {
@@ -133,7 +112,7 @@ INLINE void multiply_halves(const int rows, Floats sums[][2], const uint32_t *st
     FOR_UNROLLED (int v = 0; v < 2; v++) {
         Floats pairs[MAX_ROWS][2] = {{{0}}};
         for (int octet = 0; octet < product->steps; octet += 2 * QUAD) {
-            fetch_piece(upcoming, 3);
+            fetch(upcoming, LANES / 4);
             FOR_UNROLLED (int step = octet; step < octet + 2 * QUAD; step++) {
                 const Halves *halves = (const Halves *)(strip + (ptrdiff_t)step * STRIP + v * LANES);
                 const Floats x[] = {from_half(LOAD(Halves, halves)), from_half(LOAD(Halves, halves + 1))};
@@ -155,7 +134,7 @@ INLINE void multiply_bytes(const int rows, const int parts, Floats sums[][2], co
                            const Product *product, Upcoming *upcoming) {
     Ints totals[MAX_ROWS][2][2] = {{{{0}}}};
     for (int quad = 0; quad < product->steps; quad += QUAD) {
-        fetch_piece(upcoming, parts == 1 ? 3 : 5);
+        fetch(upcoming, parts * LANES / 4);
         FOR_UNROLLED (int step = quad; step < quad + QUAD; step++, strip += STRIP) {
             const Words levels[] = {LOAD(Words, strip), LOAD(Words, strip + LANES)};
             FOR_UNROLLED (int r = 0; r < rows; r++)
@@ -178,12 +157,9 @@ INLINE void multiply_bytes(const int rows, const int parts, Floats sums[][2], co
 
 INLINE void multiply_shorts(const int rows, Floats sums[][2], const uint32_t *strip, const Product *product,
                             Upcoming *upcoming) {
-#ifdef HQC_SIGNED_BYTE_PRODUCTS
-    return multiply_bytes(rows, 2, sums, strip, product, upcoming);
-#endif
     Ints totals[MAX_ROWS][2] = {{{0}}};
     for (int quad = 0; quad < product->steps; quad += QUAD) {
-        fetch_piece(upcoming, 5);
+        fetch(upcoming, LANES / 2);
         FOR_UNROLLED (int step = quad; step < quad + QUAD; step++, strip += STRIP)
             FOR_UNROLLED (int odd = 0; odd < 2; odd++) {
                 Shorts codes[2];
@@ -212,6 +188,7 @@ INLINE void multiply_rows(const Products kind, const int rows, Product *restrict
         if (kind == FLOAT_PRODUCTS) multiply_floats(rows, sums, strip, product);
         else if (kind == SHORT_PRODUCTS) multiply_shorts(rows, sums, strip, product, &upcoming);
 #ifdef HQC_BYTE_PRODUCTS
+        else if (kind == SPLIT_PRODUCTS) multiply_bytes(rows, 2, sums, strip, product, &upcoming);
         else if (kind == BYTE_PRODUCTS) multiply_bytes(rows, 1, sums, strip, product, &upcoming);
 #endif
         else multiply_halves(rows, sums, strip, product, &upcoming);
@@ -225,8 +202,14 @@ INLINE void multiply_rows(const Products kind, const int rows, Product *restrict
     *product->upcoming = upcoming;
 }
 
-#define FOR_EACH_KIND(action) action(FLOAT_PRODUCTS) action(HALF_PRODUCTS) action(SHORT_PRODUCTS) action(BYTE_PRODUCTS)
+/* What integer codes take where weights of one byte are too coarse. */
+#ifdef HQC_SPLIT_PRODUCTS
+#define FINE_PRODUCTS SPLIT_PRODUCTS
+#else
+#define FINE_PRODUCTS SHORT_PRODUCTS
+#endif
 
+#define FOR_EACH_KIND(action) action(FLOAT_PRODUCTS) action(HALF_PRODUCTS) action(FINE_PRODUCTS) action(BYTE_PRODUCTS)
 #define FOR_EACH_ROW_COUNT(action) action(1) action(2) action(3) action(4)
 
 static void multiply(Products kind, int rows, Product *product) {

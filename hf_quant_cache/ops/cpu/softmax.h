@@ -6,6 +6,7 @@
 #include "chunks.h"
 
 static const float LOG2_E = 1.4426950409f;
+enum { SOFTMAX_BEATS = LANES == 4 ? 1 : 2 }; /* Of one stage, for a vector of each row. */
 
 typedef struct {
     float max, sum;
@@ -97,6 +98,7 @@ typedef struct {
     bool is_biased;
     Row *rows;
     int count;
+    Upcoming upcoming;
 } __attribute__((aligned(CACHE_LINE))) Team;
 
 /* Turns products with the keys into scores, and returns each row's greatest. */
@@ -115,6 +117,7 @@ INLINE Floats finish_scores(const int count, Team *restrict team, const Chunk *c
         const Floats sums = reduce_rows(SUM, centre_scores);
         for (const int stop = chunk->page_stops[page]; i < stop; i += LANES) {
             const Floats zeros = LOAD(Floats, keys->zeros + i), scales = LOAD(Floats, keys->scales + i);
+            fetch(&team->upcoming, SOFTMAX_BEATS);
             const Ints is_centred = LOAD(Ints, keys->is_centred + i);
             FOR_UNROLLED (int r = 0; r < count; r++) {
                 Floats x = multiply_add(zeros, minus_sums[r], LOAD(Floats, team->scores[r] + i));
@@ -158,7 +161,7 @@ static void raise_max(Row *row, float max, int width) {
 }
 
 /* Turns a row's scores into probabilities, yet to be summed across lanes. Only a hidden token's must be exactly 0. */
-INLINE Floats exponentiate(float *scores, int tokens, float max, const bool may_hide) {
+INLINE Floats exponentiate(float *scores, int tokens, float max, const bool may_hide, Upcoming *upcoming) {
     const float base = max == -INFINITY ? 0 : max;
     Floats sum = splat(0);
     if (tokens % (4 * LANES))
@@ -166,6 +169,7 @@ INLINE Floats exponentiate(float *scores, int tokens, float max, const bool may_
     for (int at = 0; at < tokens; at += 4 * LANES) {
         Floats x[4];
         Ints is_too_small[4];
+        fetch(upcoming, 2 * SOFTMAX_BEATS);
         FOR_UNROLLED (int i = 0; i < 4; i++) {
             x[i] = LOAD(Floats, scores + at + i * LANES) - base;
             if (may_hide) is_too_small[i] = x[i] < LEAST_EXPONENT;
@@ -192,6 +196,7 @@ INLINE Floats weigh_values(const int count, Team *restrict team, const Chunk *ch
         Floats centred[MAX_ROWS] = {{0}};
         for (const int stop = chunk->page_stops[page]; i < stop; i += LANES) {
             const Floats scales = LOAD(Floats, values->scales + i);
+            fetch(&team->upcoming, SOFTMAX_BEATS);
             const Ints is_centred = LOAD(Ints, values->is_centred + i);
             FOR_UNROLLED (int r = 0; r < count; r++) {
                 const Floats probability = LOAD(Floats, team->scores[r] + i);
@@ -220,11 +225,12 @@ INLINE Floats weigh_values(const int count, Team *restrict team, const Chunk *ch
 /* Stores `numbers` as weights of `unit`, and returns their products with `zeros` as they were rounded, yet to be
  * summed across lanes. */
 INLINE Floats store_row_as(const Products kind, void *restrict weights, const float *numbers, const float *zeros,
-                           int count, float unit) {
+                           int count, float unit, Upcoming *upcoming) {
     const float inverse = 1 / unit;
     Floats sums[2] = {{0}};
     for (int i = 0; i < count; i += 2 * LANES) {
         Floats x[] = {LOAD(Floats, numbers + i) * inverse, LOAD(Floats, numbers + i + LANES) * inverse};
+        if (upcoming) fetch(upcoming, 1);
         store_weights(kind, weights, i, x);
         FOR_UNROLLED (int v = 0; v < 2; v++)
             sums[v] = multiply_add(x[v], zeros ? LOAD(Floats, zeros + i + v * LANES) : splat(1), sums[v]);
@@ -251,7 +257,7 @@ static void round_query(Row *row, Products kind, const Side *keys) {
     const Floats bounds = reduce_rows(
         LARGEST_MAGNITUDE, (Floats[MAX_ROWS]){largest, greater(narrow_totals(positive), narrow_totals(negative))});
     row->query_unit = weight_units(kind, keys->bits, width, bounds, splat(bounds[1]))[0];
-    row->query_sum = lane_sum(store_row_as(kind, row->coded_query, ordered, NULL, width, row->query_unit));
+    row->query_sum = lane_sum(store_row_as(kind, row->coded_query, ordered, NULL, width, row->query_unit, NULL));
 }
 
 /* From the team's products with a chunk's keys to its rows' `weights`. */
@@ -266,8 +272,8 @@ static void weigh_rows(Team *team, const Chunk *chunk, const Layout *layout, flo
     for (int r = 0; r < team->count; r++) {
         Row *row = &team->rows[r];
         if (most[r] > row->max) raise_max(row, most[r], values->padded_width);
-        if (team->bias_of[r]) sums[r] = exponentiate(team->scores[r], chunk->count, row->max, true);
-        else sums[r] = exponentiate(team->scores[r], chunk->count, row->max, false);
+        if (team->bias_of[r]) sums[r] = exponentiate(team->scores[r], chunk->count, row->max, true, &team->upcoming);
+        else sums[r] = exponentiate(team->scores[r], chunk->count, row->max, false, &team->upcoming);
     }
 #define WEIGH(COUNT) \
     if (team->count == COUNT) \
@@ -280,7 +286,7 @@ static void weigh_rows(Team *team, const Chunk *chunk, const Layout *layout, flo
         Row *row = &team->rows[r]; \
         row->weight_unit = units[r]; \
         zero_terms[r] = store_row_as(KIND, row->weights, team->scores[r], chunk->sides[VALUES].zeros, chunk->count, \
-                                     row->weight_unit); \
+                                     row->weight_unit, &team->upcoming); \
     }
     FOR_EACH_KIND(STORE_ROWS)
 #undef STORE_ROWS
