@@ -57,6 +57,7 @@ INT5 = CodeType("int5", torch.int8, 5, -16.0, 15.0, span=0.984375)
 INT4 = CodeType("int4", torch.int8, 4, -8.0, 7.0, span=0.9375)
 INT3 = CodeType("int3", torch.int8, 3, -4.0, 3.0, span=0.84375)
 INT2 = CodeType("int2", torch.int8, 2, -2.0, 1.0, span=0.6875)
+INT1 = CodeType("int1", torch.int8, 1, -1.0, 0.0, span=0.375)
 E4M3 = CodeType("fp8", torch.float8_e4m3fn, 8, -448.0, 448.0, exponent_bits=4, exponent_bias=7)
 E5M2 = CodeType("fp8_e5m2", torch.float8_e5m2, 8, -57344.0, 57344.0, exponent_bits=5, exponent_bias=15)
 # What MI300 stores for E4M3. The same bits mean half as much, so its scales are doubled; it has no -0. Nobody asks
@@ -65,7 +66,8 @@ E4M3_FNUZ = CodeType("fp8_fnuz", torch.float8_e4m3fnuz, 8, -224.0, 224.0, expone
 
 CODE_TYPES = {code_type.name: code_type for code_type in (INT8, E4M3, E5M2, INT4)}  # These take static scales too.
 DYNAMIC_TYPES = CODE_TYPES | {code_type.name: code_type for code_type in (INT3, INT2)}
-LAYER_TYPES = DYNAMIC_TYPES | {INT5.name: INT5}  # Balancing needs a step between 4 and 8 bits.
+# Balancing needs a step on either side of 2 to 4 bits.
+LAYER_TYPES = DYNAMIC_TYPES | {code_type.name: code_type for code_type in (INT5, INT1)}
 STORED_TYPES = LAYER_TYPES | {E4M3_FNUZ.name: E4M3_FNUZ}
 
 

@@ -14,17 +14,18 @@ from transformers import PreTrainedModel
 
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation.evaluate import compare
-from ..formats import INT2, INT3, INT4, INT5, INT8, CodeType
+from ..formats import INT1, INT2, INT3, INT4, INT5, INT8, CodeType
 from .sensitivity import Costs, measure_costs
 
 MIN_WINDOW = 64  # Most tokens of a shorter one are exact.
 _HELD_OUT_EVERY = 4
 _MIN_GAIN = 0.1  # A smaller one may be chance.
 _MAX_FACTOR = 8.0
-_LADDER = (INT2, INT3, INT4, INT5, INT8)
 _ROUNDS = 8
-# At 2 bits the noise in the scores is so large that softmax turns it into a bias, which gradients do not foresee.
-_INT2_KEY_PENALTY = 4.0
+# For keys and for values: the types to choose from, with their squared errors. A bit divides that by four, but for the
+# lowest rung. Scores from keys of 2 bits are so noisy that softmax adds a bias, which gradients do not foresee.
+_RUNGS = {code_type: 4.0**-code_type.bits for code_type in (INT2, INT3, INT4, INT5, INT8)}
+_LADDERS = (_RUNGS | {INT2: 4 * _RUNGS[INT2]}, {INT1: 1.3 / 4} | _RUNGS)
 
 logger = logging.getLogger(__name__)
 
@@ -118,17 +119,16 @@ def _layer_dtypes(measured: Costs, plain: Config, code_type: CodeType) -> tuple[
 
 
 def _share_out(measured: Costs, code_type: CodeType) -> dict[tuple[int, int], CodeType]:
-    """From the fewest bits up, each goes where it saves the most KL. A bit divides the squared error by four."""
-    upgrades, budget = [], 0
+    """From the fewest bits up, each goes where it saves the most KL."""
+    upgrades, chosen, budget = [], {}, 0
     for place, costs in measured.items():
-        factors = _factors(costs)
+        factors, ladder = _factors(costs), _LADDERS[place[1]]
         cost = float((costs * (factors[:, None] / factors[..., None]) ** 2).mean(2).sum())
-        budget += (code_type.bits - _LADDER[0].bits) * factors.numel()
-        for lower, higher in pairwise(_LADDER):
-            before = 4.0**-lower.bits * (_INT2_KEY_PENALTY if (place[1], lower) == (0, INT2) else 1)
+        chosen[place] = next(iter(ladder))
+        budget += (code_type.bits - chosen[place].bits) * factors.numel()
+        for lower, higher in pairwise(ladder):
             bits = (higher.bits - lower.bits) * factors.numel()
-            upgrades.append((cost * (before - 4.0**-higher.bits) / bits, place, lower, higher, bits))
-    chosen = dict.fromkeys(measured, _LADDER[0])
+            upgrades.append((cost * (ladder[lower] - ladder[higher]) / bits, place, lower, higher, bits))
     for _, place, lower, higher, bits in sorted(upgrades, key=lambda upgrade: (-upgrade[0], upgrade[2].bits)):
         if chosen[place] == lower and bits <= budget:
             chosen[place], budget = higher, budget - bits

@@ -52,6 +52,14 @@ def test_it_lowers_the_error_on_other_texts_at_the_same_bytes(config):
     assert dict(config.layer_dtypes)[0] == "int2"
 
 
+def test_values_that_are_hardly_read_give_all_but_one_bit_away():
+    config = balanced(lopsided(), dtype="int2")
+    assert dict(config.layer_dtypes)[0] == "int2/int1"
+    configs, texts = [Config.from_dict(config.to_dict() | {"layer_dtypes": None}), config], some_texts(128, seed=1)
+    even, uneven = evaluate(lopsided(), tiny_tokenizer(), texts, configs, prompt_length=64, progress=False).results
+    assert uneven.kl < 0.8 * even.kl and uneven.bytes_per_token == even.bytes_per_token
+
+
 def test_a_tiny_token_with_a_huge_gradient_costs_little():
     """Attention rests on such tokens. Their scales are tiny too, so their layers need no more bits."""
     torch.manual_seed(0)

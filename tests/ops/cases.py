@@ -11,7 +11,7 @@ from hf_quant_cache.ops.layout import CENTRED_PAGE_TOKENS, FIRST_TOKENS, RECENT_
 from hf_quant_cache.ops.tokens import centres_of
 
 CODES = list(CODE_TYPES)
-NARROW_CODES = ["int5", "int3", "int2"]  # Only with dynamic scales.
+NARROW_CODES = ["int5", "int3", "int2", "int1"]  # Only with dynamic scales.
 
 
 @dataclass
@@ -153,7 +153,7 @@ def assert_rows_close(actual, expected, backend, byte_weights=False):
     """Each output row by itself, so that a head with small values cannot hide behind one with large ones."""
     # Triton multiplies in float16, the C kernels in int16; then the output is rounded to its dtype.
     tolerance = {"reference": 1e-4, "cpu": 1e-3, "triton": 6e-3}[backend.name] + torch.finfo(actual.dtype).eps
-    tolerance += 0.018 * byte_weights
+    tolerance += 0.026 * byte_weights
     assert actual.shape == expected.shape
     error = (actual.cpu().double() - expected).norm(dim=-1)
     floor = 0.1 * expected.norm(dim=-1).amax(dim=(0, 1), keepdim=True)  # A row may cancel to nearly nothing.

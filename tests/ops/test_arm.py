@@ -27,6 +27,7 @@ CASES = [  # With the query heads for each KV head, and the query length.
     (Case("int4", padding=0, tokens=1100, heads=1, value_code="int5"), 3, 1),
     (Case("int5", padding=0, key_width=96, value_code="int3"), 2, 19),
     (Case("int3", padding=0, tokens=1100, heads=1, key_width=80, value_code="int2"), 1, 2),
+    (Case("int1", padding=0, tokens=1100, heads=1, value_width=96), 4, 1),
     (Case("int2", key_width=32, value_code="int4", page_tokens=256), 1, 1),
     (Case("fp8", value_code="fp8_e5m2", page_tokens=16), 4, 3),
     (Case("fp8_e5m2", "static", value_code="fp8"), 3, 1),

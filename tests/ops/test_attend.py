@@ -169,7 +169,8 @@ def test_head_sizes(backend, width):
 
 
 @pytest.mark.parametrize(
-    ("code", "value_code"), [("int8", "int4"), ("int4", "int8"), ("int5", "int3"), ("int3", "int2"), ("int2", "int5")]
+    ("code", "value_code"),
+    [("int8", "int4"), ("int4", "int8"), ("int5", "int3"), ("int3", "int2"), ("int2", "int5"), ("int3", "int1")],
 )
 def test_keys_and_values_of_different_widths(backend, code, value_code):
     case = Case(code, value_code=value_code, batch=1, key_width=80, value_width=33, padding=5)

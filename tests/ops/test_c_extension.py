@@ -110,7 +110,7 @@ def x86_build(request):
     cpu._kernels.use_build(None)
 
 
-@pytest.mark.parametrize("code", ["int8", "int5", "int4", "int3", "int2", "fp8", "fp8_e5m2"])
+@pytest.mark.parametrize("code", ["int8", "int5", "int4", "int3", "int2", "int1", "fp8", "fp8_e5m2"])
 def test_the_products_of_a_long_context_for_each_count_of_rows(x86_build, code):
     for group, key_width, value_width in ((1, 64, 192), (2, 96, 128), (7, 192, 64), (9, 128, 80)):
         case = Case(code, padding=0, batch=1, heads=1, tokens=1030, key_width=key_width, value_width=value_width)

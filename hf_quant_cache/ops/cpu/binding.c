@@ -10,7 +10,7 @@ static bool check_side(const Layout *layout, const Side *side) {
     const int bits = side->bits, width = side->padded_width;
     const bool is_fp8 = bits == 8 && (side->exponent_bits == 4 || side->exponent_bits == 5);
     REQUIRE(side->exponent_bits ? is_fp8 && side->exponent_bias > 0 && side->exponent_bias < 16
-                                : bits == 8 || (bits >= 2 && bits <= 5),
+                                : bits == 8 || (bits >= 1 && bits <= 5),
             "there is no kernel for codes of %d bits with %d in the exponent", bits, side->exponent_bits);
     REQUIRE(side->width > 0 && side->width <= width && width <= MAX_WIDTH && width % (bits == 8 ? 16 : 32) == 0,
             "a head must be 1 to %d wide, and padded", MAX_WIDTH);

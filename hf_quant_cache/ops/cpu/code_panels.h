@@ -4,7 +4,7 @@
 
 #include "panels.h"
 
-/* One code from each byte of `main`. With 3 or 5 bits, `low` has the bytes of the second plane that go with them,
+/* One code from each byte of `main`. With odd bits, `low` has the bytes of the second plane that go with them,
  * and `low_bit` marks the bit in each that goes with field 0. */
 INLINE Words unpack(const int bits, Words main, Words low, Words low_bit, const int field) {
     if (bits == 8) return main;
@@ -32,16 +32,17 @@ INLINE void unpack_key_tile(uint32_t *restrict panel, int column, const uint8_t 
                             const int exponent_bits) {
     const int parts = steps_per_word(exponent_bits);
     const int fields = fields_of(bits), main_bytes = width / fields, low_bytes = width / 8;
+    const uint8_t *low_plane = tile + TILE * width * main_bits(bits) / 8;
     /* A word of the main plane goes with `fields / 2` bytes of the low one. */
     const Words low_bit = splat_word(fields == 2 ? 0x40100401 : 0x10011001);
     for (int token = 0; token < TILE; token += LANES) {
         uint32_t *target = column_of(panel, column + token, width / 4 * parts);
         Words lows[MAX_WIDTH / 32];
         for (int at = 0; bits & 1 && at < low_bytes; at += 16)
-            load_across_lines(lows + at / 4, tile + TILE * main_bytes + token * low_bytes + at, low_bytes);
+            load_across_lines(lows + at / 4, low_plane + token * low_bytes + at, low_bytes);
         for (int at = 0; at < main_bytes; at += 16) {
-            Words main[4];
-            load_across_lines(main, tile + token * main_bytes + at, main_bytes);
+            Words main[4] = {{0}};
+            if (bits > 1) load_across_lines(main, tile + token * main_bytes + at, main_bytes);
             FOR_UNROLLED (int k = 0; k < 4; k++) {
                 if (fields == 4 && k == 2 && at + 8 == main_bytes) break;
                 const uint32_t picks = fields == 2 ? k * 0x01010101 : k % 2 * 0x02020202 + 0x01010000;
@@ -63,15 +64,15 @@ INLINE void unpack_key_tile(uint32_t *restrict panel, int column, const uint8_t 
 INLINE void unpack_values(uint32_t *restrict panel, const uint8_t *const *tiles, int count, int width, int start,
                           int stop, const int bits, const int exponent_bits) {
     const int parts = steps_per_word(exponent_bits);
-    const int fields = fields_of(bits), main_lines = width / fields, steps = 4 * count * parts;
-    const int sharing = main_bits(bits); /* A line of the low plane goes with this many of the main one. */
+    const int fields = fields_of(bits), main_lines = width * main_bits(bits) / 8, steps = 4 * count * parts;
+    const int sharing = 8 / fields; /* A line of the low plane goes with this many of the main one. */
     const Words low_bit = splat_word(0x01010101) << LANE_INDEX % sharing * fields;
     for (int channel = start; channel < stop; channel += LANES * fields) {
         const int line = channel / fields;
         uint32_t *target = column_of(panel, channel - start, steps);
         for (int t = 0; t < count; t++, target += 4 * parts * STRIP) {
-            Words main[4], low[4] = {{0}};
-            load_across_lines(main, tiles[t] + line * TILE, TILE);
+            Words main[4] = {{0}}, low[4] = {{0}};
+            if (bits > 1) load_across_lines(main, tiles[t] + line * TILE, TILE);
             if (bits & 1) {
                 const uint8_t *lows = tiles[t] + (main_lines + line / sharing) * TILE;
                 const Floats a = (Floats)load_pieces(lows, 4 / sharing * TILE);

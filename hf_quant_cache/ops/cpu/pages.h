@@ -59,12 +59,12 @@ INLINE uint8_t *record_of(const Head *head, int64_t position) {
     return record_at(context, context->table[head->sequence * context->entries + entry], head->head);
 }
 
-/* A code of 3 or 5 bits has its lowest one in a second plane. */
+/* A code of an odd number of bits has its lowest one in a second plane. With one bit, the main plane is empty. */
 INLINE int main_bits(int bits) { return bits & ~1; }
 INLINE int tile_bytes(const Side *side) { return TILE * side->padded_width * side->bits / 8; }
 INLINE int tile_offset(const Side *side, int slot) { return side->codes_at + slot / TILE * tile_bytes(side); }
 
-#define FOR_EACH_BIT_WIDTH(action) action(8) action(5) action(4) action(3) action(2)
+#define FOR_EACH_BIT_WIDTH(action) action(8) action(5) action(4) action(3) action(2) action(1)
 
 /* A narrow code is stored as a level: `code - lowest`. */
 INLINE float level_of_zero(const Side *side) { return side->bits == 8 ? 0 : -side->lowest; }

@@ -115,7 +115,7 @@ static void store_codes(uint8_t *record, int slot, uint8_t *codes, const Side *s
     for (int i = side->width; i < side->padded_width; i++) codes[i] = (uint8_t)level_of_zero(side);
 #define STORE_PLANES(BITS) \
     if (side->bits == BITS) { \
-        store_plane(tile, codes, side, slot % TILE, main_bits(BITS), BITS & 1); \
+        if (BITS > 1) store_plane(tile, codes, side, slot % TILE, main_bits(BITS), BITS & 1); \
         if (BITS & 1) store_plane(tile + 2 * side->padded_width * main_bits(BITS), codes, side, slot % TILE, 1, 0); \
     }
     FOR_EACH_BIT_WIDTH(STORE_PLANES)

@@ -39,7 +39,7 @@ INLINE Floats load_levels(Lines lines, int channel, const Side *side, const int 
         return from_half(half_of(fp8_as_halves(codes, exponent_bits), channel / LANES % 2)) * half_to_code_factor(side);
     }
     if (bits == 8) return CONVERT(load_bytes(lines.main + channel), Floats);
-    const Words levels = load_fields(lines.main, channel, main_bits(bits));
+    const Words levels = bits > 1 ? load_fields(lines.main, channel, main_bits(bits)) : (Words){0};
     return CONVERT((Ints)(bits & 1 ? levels + levels + load_fields(lines.low, channel, 1) : levels), Floats);
 }
 

@@ -99,7 +99,7 @@ def _side_facts(side: Side, device: Device) -> Facts:
         high_bits=code.planes[0],
         low_bits=code.bits - code.planes[0],
         # A product needs 16 channels.
-        strands=8 // code.bits if len(code.planes) == 1 and span_of(side) * code.bits >= 128 else 1,
+        strands=8 // code.bits if code.bits in (2, 4) and span_of(side) * code.bits >= 128 else 1,
         has_negative_zero=code != E4M3_FNUZ,
         half_unit=1.0 if is_converted else 2.0 ** (15 - code.exponent_bias),
         is_packed=device.capability >= 80,
