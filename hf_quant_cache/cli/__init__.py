@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 
-from . import bench, calibrate, doctor, evaluate, generate, inspect
+from . import bench, calibrate, doctor, evaluate, generate, inspect, lm_eval, serve
 from .terminal import plain_output
 
 COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
+    "serve": serve,
     "inspect": inspect,
     "calibrate": calibrate,
     "evaluate": evaluate,
+    "lm-eval": lm_eval,
     "bench": bench,
     "doctor": doctor,
 }
@@ -26,7 +28,7 @@ COMMANDS: dict[str, ModuleType] = {
 def main(argv: Sequence[str] | None = None) -> int:
     with plain_output():
         try:
-            arguments = _parser().parse_args(argv)
+            arguments = _parse(argv)
             COMMANDS[arguments.command].run(arguments)
         except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError) as error:
             print(f"hf-quant-cache: {' '.join(str(error).split())}", file=sys.stderr)
@@ -47,9 +49,20 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """A command that wraps another program has `passed_on`, for all the arguments that it does not know."""
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if "passed_on" in arguments:
+        arguments.passed_on = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="hf-quant-cache", description="An int8, fp8 and int4 KV cache for transformers."
+        prog="hf-quant-cache", description="A KV cache of 8 bits or fewer for transformers."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)

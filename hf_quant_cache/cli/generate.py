@@ -2,17 +2,23 @@
 
 import argparse
 import time
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import TextStreamer
 
 from .._compat import cache_argument_of
 from ..bench.model_steps import describe_route
 from ..cache import CompressedTensorsCache
-from ..config import BACKEND, DYNAMIC_FORMATS
+from ..integration.cache_request import resolve
+from ..named_formats import cache_settings, describe_format
+from .cache_arguments import add_cache_arguments
+from .document_cache import check_replaceable, document_cache
 from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
-from .models import add_model_arguments, load_model_and_tokenizer, positive_int
+from .models import add_model_arguments, load_model, load_tokenizer_and_context_length, positive_int
+from .prompts import build_prompt, read_document
 
 
 class _TimingStreamer(TextStreamer):
@@ -28,9 +34,9 @@ class _TimingStreamer(TextStreamer):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", help="sent as a user's message if the model has a chat template")
-    parser.add_argument(
-        "--dtype", choices=DYNAMIC_FORMATS, help="of the cache (default: the checkpoint's scheme, else dynamic int8)"
-    )
+    add_cache_arguments(parser)
+    parser.add_argument("--context-file", type=Path, metavar="FILE", help="a UTF-8 document that the prompt is about")
+    parser.add_argument("--cache-file", type=Path, metavar="FILE", help="keeps the document's cache for later prompts")
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, help="default: %(default)s")
     add_linear_arguments(parser)
 
@@ -38,35 +44,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("The prompt is empty.")
-    model, tokenizer = load_model_and_tokenizer(arguments)
+    if arguments.cache_file is not None:
+        if arguments.context_file is None:
+            raise ValueError("--cache-file keeps a document's cache. Name the document with --context-file.")
+        check_replaceable(arguments.cache_file)
+    document = None if arguments.context_file is None else read_document(arguments.context_file)
+    settings = cache_settings(arguments.dtype, arguments.cache_config)
+    tokenizer, positions = load_tokenizer_and_context_length(arguments)
+
+    started = time.perf_counter()
+    tokens, document_length = build_prompt(tokenizer, arguments.prompt, document, positions)
+    loading = time.perf_counter()
+    model = load_model(arguments)
     quantize_linears_if_asked(model, arguments)
-    if tokenizer.chat_template:
-        messages = [{"role": "user", "content": arguments.prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(arguments.prompt, return_tensors="pt")
-    prompt_tokens = inputs["input_ids"].shape[1]
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if positions is not None and prompt_tokens >= positions:
-        raise ValueError(f"The prompt has {prompt_tokens} tokens, and the model takes {positions}.")
-    streamer, dtypes = _TimingStreamer(tokenizer), arguments.dtype.split("/") if arguments.dtype else []
-    output = model.generate(
-        **inputs.to(model.device),
-        cache_implementation="quantized",
-        cache_config={"backend": BACKEND} | dict(zip(("dtype", "value_dtype"), dtypes, strict=False)),
+    started += time.perf_counter() - loading  # The clock stands still while the model loads.
+
+    config, _ = resolve(model, settings)
+    cache = document_cache(model, config, tokens[:document_length], arguments.cache_file)
+    streamer, ids = _TimingStreamer(tokenizer), torch.tensor([tokens], device=model.device)
+    model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
         max_new_tokens=min(
-            arguments.max_new_tokens, positions - prompt_tokens if positions else arguments.max_new_tokens
+            arguments.max_new_tokens, positions - len(tokens) if positions else arguments.max_new_tokens
         ),
         streamer=streamer,
-        return_dict_in_generate=True,
+        use_cache=True,
+        cache_implementation=None,  # A checkpoint may name one.
+        **{cache_argument_of(model): cache},
     )
-    _print_summary(getattr(output, cache_argument_of(model)), streamer.times)
+    _print_summary(cache, [started, *streamer.times[1:]])
 
 
 def _print_summary(cache: CompressedTensorsCache, times: list[float]) -> None:
     stats = cache.stats()
     plain_bytes = sum(side.nbytes for keys, values, _ in cache for side in (keys, values) if side is not None)
-    name = f"{'dynamic' if cache.config.is_dynamic else 'static'} {cache.config._format}"
+    name = describe_format(cache.config)
     print(
         f"\ncache:  {stats.used_bytes:,} bytes of {name} ({stats.allocated_bytes:,} allocated), "
         f"against {plain_bytes:,} unquantized"

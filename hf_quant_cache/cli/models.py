@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from ..checkpoint import CheckpointFiles
 
@@ -43,9 +43,25 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model_and_tokenizer(arguments: argparse.Namespace) -> tuple[PreTrainedModel, Any]:
+    return load_model(arguments), AutoTokenizer.from_pretrained(arguments.model, **_hub_arguments(arguments))
+
+
+def load_model(arguments: argparse.Namespace) -> PreTrainedModel:
     CheckpointFiles(arguments.model).check_local_weights()
-    hub = {"revision": arguments.revision, "trust_remote_code": arguments.trust_remote_code}
     # Most processors have no 16-bit matrix instructions.
     dtype = arguments.model_dtype or ("float32" if arguments.device.type == "cpu" else "auto")
+    hub = _hub_arguments(arguments)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype, use_safetensors=True, **hub)
-    return model.to(arguments.device), AutoTokenizer.from_pretrained(arguments.model, **hub)
+    return model.to(arguments.device)
+
+
+def load_tokenizer_and_context_length(arguments: argparse.Namespace) -> tuple[Any, int | None]:
+    """Enough to refuse a prompt before the weights are fetched."""
+    CheckpointFiles(arguments.model).check_local_weights()
+    hub = _hub_arguments(arguments)
+    config = AutoConfig.from_pretrained(arguments.model, **hub).get_text_config()
+    return AutoTokenizer.from_pretrained(arguments.model, **hub), getattr(config, "max_position_embeddings", None)
+
+
+def _hub_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"revision": arguments.revision, "trust_remote_code": arguments.trust_remote_code}

@@ -1,0 +1,32 @@
+"""Score a model on lm-eval's tasks, with every prediction read from the quantized cache."""
+
+import argparse
+import sys
+
+_OTHER_COMMANDS = ("ls", "validate")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model_args pretrained=MODEL[,cache_dtype=FORMAT | ,cache_config=FOLDER] --tasks ..."
+    parser.epilog = "All flags are those of `lm-eval run --help`. Add `--model hf` for an unquantized baseline."
+    parser.allow_abbrev = False
+    parser.set_defaults(passed_on=[])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.passed_on:
+        raise ValueError("Name a model and tasks: hf-quant-cache lm-eval --model_args pretrained=MODEL --tasks TASK.")
+    try:
+        from lm_eval.__main__ import cli_evaluate
+
+        from ..evaluation.harness import NAME
+    except ImportError as error:
+        raise ImportError(f"lm-eval cannot be imported ({error}): pip install 'hf-quant-cache[lm-eval]'") from error
+    flags = arguments.passed_on
+    if flags[0] not in _OTHER_COMMANDS:
+        flags = ["run", "--model", NAME, *flags[flags[0] == "run" :]]  # A later `--model` wins.
+    own, sys.argv = sys.argv, ["lm-eval", *flags]  # Its command takes no arguments.
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = own

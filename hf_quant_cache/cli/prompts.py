@@ -1,0 +1,63 @@
+"""The tokens of a question, and of the document that it is about."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_DOCUMENT_CHARACTERS = 2**24
+_CHARACTERS_PER_TOKEN = 16  # Far more than any prose has.
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    document_length: int  # How many of them come before the question, the start of the chat template included.
+
+
+def read_document(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save the file again with the UTF-8 encoding.") from error
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise ValueError(f"{path} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters.")
+    if "\0" in text:
+        raise ValueError(f"{path} holds a NUL byte, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    if not text.strip():
+        raise ValueError(f"{path} is empty.")
+    return text.strip()
+
+
+def build_prompt(tokenizer: Any, question: str, document: str | None, positions: int | None) -> Prompt:
+    """Refuses one that leaves a model with this many positions no room to answer."""
+    if document is None:
+        tokens = _encode(tokenizer, question)
+        if positions is not None and len(tokens) >= positions:
+            raise ValueError(f"The prompt has {len(tokens)} tokens, and the model takes {positions}.")
+        return Prompt(tokens, 0)
+    # Tokenizing a huge document takes minutes, and its beginning is enough to refuse it.
+    beginning = document[: positions and positions * _CHARACTERS_PER_TOKEN]
+    alone = _encode(tokenizer, beginning)
+    if beginning != document:
+        _check_fits(len(alone), positions, "The document has more than")
+        alone = _encode(tokenizer, document)
+    tokens = _encode(tokenizer, f"{document}\n\n{question.strip()}")
+    _check_fits(len(tokens), positions, "With the question, the document has")
+    return Prompt(tokens, min(common_length(alone, tokens), len(tokens) - 1))
+
+
+def common_length(one: list[int], other: list[int]) -> int:
+    differences = (index for index, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return next(differences, min(len(one), len(other)))
+
+
+def _check_fits(tokens: int, positions: int | None, subject: str) -> None:
+    if positions is not None and tokens >= positions:
+        raise ValueError(f"{subject} {tokens:,} tokens, and the model takes {positions:,} with its answer.")
+
+
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return tokenizer(text, verbose=False)["input_ids"]
+    messages = [{"role": "user", "content": text}]
+    quiet = {"verbose": False}  # The length is checked here.
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenizer_kwargs=quiet)["input_ids"]
