@@ -1,6 +1,7 @@
 """The models and the caches that the benchmark compares."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +22,14 @@ from ..config import CompressedTensorsQuantizedCacheConfig as Config
 
 # Llama shapes with random weights, which need no download. Speed does not depend on the values.
 _SHAPE_FIELDS = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+    "num_attention_heads", "num_key_value_heads", "head_dim",
 )  # fmt: skip
-RANDOM_MODELS = {"random-llama-3.1-8b": (128256, 4096, 14336, 32, 32, 8), "random-toy": (64, 64, 64, 1, 2, 1)}
+RANDOM_MODELS = {
+    "random-llama-3.1-8b": (128256, 4096, 14336, 32, 32, 8, 128),
+    "random-attention": (64, 64, 64, 1, 32, 8, 128),  # One layer with the same heads, and next to no weights.
+    "random-toy": (64, 64, 64, 1, 2, 1, 32),
+}
 
 
 class Contender(NamedTuple):
@@ -31,16 +37,17 @@ class Contender(NamedTuple):
     is_compiled: bool = False
 
 
-def _ours(dtype: str, is_compiled: bool = False, **options: Any) -> Contender:
+def _ours(dtype: str, is_fixed: bool = False, is_compiled: bool = False, **options: Any) -> Contender:
     def build(config: PreTrainedConfig, tokens: int) -> Cache:
-        return CompressedTensorsCache(Config._dynamic_format(dtype, config), tokens if is_compiled else None, **options)
+        return CompressedTensorsCache(Config._dynamic_format(dtype, config), tokens if is_fixed else None, **options)
 
     return Contender(build, is_compiled)
 
 
 CONTENDERS = {
     **{dtype: _ours(dtype) for dtype in DYNAMIC_FORMATS},
-    **{f"{dtype}-compiled": _ours(dtype, is_compiled=True) for dtype in DYNAMIC_FORMATS},
+    **{f"{dtype}-fixed": _ours(dtype, is_fixed=True) for dtype in DYNAMIC_FORMATS},
+    **{f"{dtype}-compiled": _ours(dtype, is_fixed=True, is_compiled=True) for dtype in DYNAMIC_FORMATS},
     "int8-unfused": _ours("int8", fused_attention=False),
     "dynamic": Contender(lambda config, tokens: DynamicCache(config=config)),
     "static": Contender(StaticCache),
@@ -51,10 +58,20 @@ CONTENDERS = {
 }
 
 
+def contender_named(name: str) -> Contender:
+    """One of the table, or a folder with a saved config."""
+    if name in CONTENDERS:
+        return CONTENDERS[name]
+    if not Path(name).is_dir():
+        raise ValueError(f"{name!r} is neither a folder with a saved config nor one of {', '.join(CONTENDERS)}.")
+    saved = Config.from_pretrained(name)
+    return Contender(lambda config, tokens: CompressedTensorsCache(saved))
+
+
 def is_installed(name: str, config: PreTrainedConfig) -> bool:
     """Whether transformers can build this cache for this model."""
     try:
-        CONTENDERS[name].build(config, 1)
+        contender_named(name).build(config, 1)
     except (ImportError, ValueError):
         return False
     return True

@@ -1,4 +1,4 @@
-"""One layer's decode attention, beside SDPA at its fastest and the memory's copy speed."""
+"""One layer's decode attention, beside SDPA at its fastest and the memory's own speed."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import ops
-from ..formats import CODE_TYPES, Scheme
+from ..formats import STORED_TYPES, Scheme
 from ..ops.allocation import empty_exact
 from ..storage import PAGE_TOKENS
 from .measuring import graphed, interleaved
@@ -18,6 +18,7 @@ from .measuring import graphed, interleaved
 # Each run walks this many bytes of codes in separate layers, as a model does, so that no processor cache holds them.
 COLD_BYTES = 256 << 20
 MAX_LAYERS = 128
+_FORMATS = ("int8", "fp8", "int4", "int3", "int2")
 
 
 class Shape(NamedTuple):
@@ -49,14 +50,14 @@ def copy_bandwidth(device: torch.device, rounds: int, size: int = 1 << 30) -> fl
 def time_kernels(
     shape: Shape, dtype: torch.dtype, device: torch.device, rounds: int, cold_bytes: int = COLD_BYTES
 ) -> Iterator[dict[str, Any]]:
-    """A row for each kernel: attention alone, and together with storing the new token."""
+    """A row for each kernel: attention alone, beside a pass that only reads, and with storing the new token."""
     batch, kv_heads, group, width, tokens = shape
     layers = min(math.ceil(cold_bytes / (2 * batch * kv_heads * tokens * width)), MAX_LAYERS)
     # A graph's launch is timed too, so it should be a small part of the whole.
     repeats = 8 if device.type == "cuda" else 1
     states = torch.randn(2, batch, kv_heads, tokens, width, dtype=dtype, device=device)
     query = torch.randn(batch, kv_heads * group, 1, width, dtype=dtype, device=device)
-    kernels = {code: quantized_layers(code, states, query, layers) for code in ("int8", "fp8", "int4")}
+    kernels = {code: quantized_layers(code, states, query, layers) for code in _FORMATS}
     kernels["int8, pages of 16"] = quantized_layers("int8", states, query, layers, 16, is_shuffled=True)
     kernels |= _sdpa_forms(states, query, layers)
 
@@ -70,15 +71,27 @@ def time_kernels(
 
     runs = {name: over_layers(kernel.attend) for name, kernel in kernels.items()}
     runs |= {f"{name} step": over_layers(kernel.append, kernel.attend) for name, kernel in kernels.items()}
+    memory = torch.randn(layers, kernels["int8"].bytes_read // 4, device=device)
+    # Which of torch's reductions comes closest to the memory's speed depends on the machine.
+    passes = {
+        "sum": lambda layer: memory[layer].sum(),
+        "max": lambda layer: memory[layer].amax(),
+        "dot": lambda layer: memory[layer].dot(memory[layer]),
+    }
+    runs |= {name: over_layers(read) for name, read in passes.items()}
     timings = {name: timing.per(layers * repeats) for name, timing in interleaved(runs, rounds, device).items()}
+    read_gb_per_s = memory[0].nbytes / min(timings[name].median for name in passes) / 1e6
     best_sdpa = min((name for name in kernels if name.startswith("sdpa")), key=lambda name: timings[name].median)
     for name, kernel in kernels.items():
         if name == best_sdpa or not name.startswith("sdpa"):
+            gb_per_s = kernel.bytes_read / timings[name].median / 1e6
             yield shape._asdict() | {
                 "kernel": name,
                 "ms": timings[name]._asdict(),
                 "speed_over_sdpa": timings[best_sdpa].median / timings[name].median,
-                "gb_per_s": kernel.bytes_read / timings[name].median / 1e6,
+                "speed_over_int8": timings["int8"].median / timings[name].median,
+                "gb_per_s": gb_per_s,
+                "share_of_read": gb_per_s / read_gb_per_s,
                 "ms_with_append": timings[f"{name} step"]._asdict(),
             }
 
@@ -87,7 +100,7 @@ def quantized_layers(
     code: str, states: Tensor, query: Tensor, layers: int, page_tokens: int = PAGE_TOKENS, is_shuffled: bool = False
 ) -> _Layers:
     _, batch, heads, tokens, width = states.shape
-    scheme, pages = Scheme(CODE_TYPES[code]), batch * -(-tokens // page_tokens)
+    scheme, pages = Scheme(STORED_TYPES[code]), batch * -(-tokens // page_tokens)
     table = (torch.randperm if is_shuffled else torch.arange)(pages, dtype=torch.int32, device=states.device)
     store = ops.allocate((scheme, scheme), states[0], states[1], pages, page_tokens, centred=True)
     exact = empty_exact(store.layout, table.new_tensor([[0, 0, row, row] for row in range(batch)]))

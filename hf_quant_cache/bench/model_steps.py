@@ -9,7 +9,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 from .._compat import CACHE_ARGUMENT
 from ..cache import CompressedTensorsCache
-from .contenders import CONTENDERS
+from .contenders import contender_named
 from .measuring import allocations, interleaved
 
 # A step's "context cost" is its time, less that of DynamicCache with this many tokens.
@@ -27,7 +27,7 @@ class _Decoder:
     """A model and a cache filled with random states, since a real prefill would take most of the time."""
 
     def __init__(self, model: PreTrainedModel, name: str, case: Case, rounds: int) -> None:
-        contender = CONTENDERS[name]
+        contender = contender_named(name)
         self.cache = contender.build(model.config, case.context + case.step * (rounds + WARM_UP_STEPS + 1))
         self._tokens = torch.randint(model.config.get_text_config().vocab_size, (case.batch, case.step))
         self._tokens = self._tokens.to(model.device)
@@ -64,7 +64,7 @@ def time_decode(
         timings = interleaved(decoders | {"short": short}, rounds, model.device)
         for name in decoders:
             # Only DynamicCache in eager mode has the same Python to pay as the short step.
-            is_comparable = not CONTENDERS[name].is_compiled
+            is_comparable = not contender_named(name).is_compiled
             yield case._asdict() | {
                 "cache": name,
                 "ms": timings[name]._asdict(),
@@ -82,11 +82,12 @@ def time_decode(
 def time_prefill(model: PreTrainedModel, names: Sequence[str], tokens: int, rounds: int) -> Iterator[dict[str, Any]]:
     """Prefill is never compiled, so compiled contenders are left out."""
     prompt = torch.randint(model.config.get_text_config().vocab_size, (1, tokens)).to(model.device)
+    contenders = {name: contender_named(name) for name in names}
 
     def prefill(name: str) -> None:
-        model(prompt, logits_to_keep=1, **{CACHE_ARGUMENT: CONTENDERS[name].build(model.config, tokens)})
+        model(prompt, logits_to_keep=1, **{CACHE_ARGUMENT: contenders[name].build(model.config, tokens)})
 
-    runs = {name: lambda name=name: prefill(name) for name in names if not CONTENDERS[name].is_compiled}
+    runs = {name: lambda name=name: prefill(name) for name in names if not contenders[name].is_compiled}
     peaks = {name: allocations(run, model.device)[1] for name, run in runs.items()}
     timings = interleaved(runs, rounds, model.device)
     for name, timing in timings.items():

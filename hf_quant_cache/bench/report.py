@@ -23,6 +23,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "ms_with_append": ("ms with append", _timing),
     "relative_time": ("time / first", "{:.2f}".format),
     "speed_over_sdpa": ("speed / SDPA", "{:.2f}".format),
+    "speed_over_int8": ("speed / int8", "{:.2f}".format),
+    "share_of_read": ("GB/s / plain read", "{:.2f}".format),
     "relative_speed": ("speed / first", "{:.2f}".format),
     "speed_over_afterwards": ("speed / afterwards", "{:.2f}".format),
     "relative_tokens": ("tokens / first", "{:.2f}".format),

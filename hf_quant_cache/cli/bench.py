@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..bench import report
-from ..bench.contenders import CONTENDERS, RANDOM_MODELS, is_installed, load_model
+from ..bench.contenders import CONTENDERS, RANDOM_MODELS, contender_named, is_installed, load_model
 from ..bench.fp8_products import Product, time_products
 from ..bench.gpu_steps import gpu_tables
 from ..bench.kernel_alone import COLD_BYTES, Shape, copy_bandwidth, time_kernels
@@ -34,6 +34,14 @@ def _sizes(kind: Callable[..., Any], form: str) -> dict[str, Any]:
     return {"type": parse, "metavar": form, "nargs": "+", "default": []}
 
 
+def _cache_name(text: str) -> str:
+    try:
+        contender_named(text)
+    except (ValueError, OSError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return text
+
+
 def _plot_file(text: str) -> Path:
     """The file that matplotlib would write."""
     return Path(text if Path(text).suffix else f"{text.rstrip('.')}.png")
@@ -45,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         nargs="?",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help=f"a hub id, a folder, {' or '.join(RANDOM_MODELS)} (default: %(default)s)",
+        help=f"a hub id, a folder, or one of {', '.join(RANDOM_MODELS)} (default: %(default)s)",
     )
     parser.add_argument(
         "--decode",
@@ -75,10 +83,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--caches",
         nargs="+",
-        choices=CONTENDERS,
+        type=_cache_name,
         default=["int8", "fp8", "dynamic", "static"],
         metavar="CACHE",
-        help=f"of {', '.join(CONTENDERS)}; times are relative to the first (default: int8 fp8 dynamic static)",
+        help=f"folders with a saved config, or of {', '.join(CONTENDERS)}; "
+        "times are relative to the first (default: int8 fp8 dynamic static)",
     )
     parser.add_argument("--in-pairs", action="store_true", help="hold only the first cache and one other at a time")
     parser.add_argument("--rounds", type=positive_int, default=15, help="default: %(default)s")

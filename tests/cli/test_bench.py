@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.cli import main
 
 from .running import error_of, output_of
@@ -34,6 +35,19 @@ def test_kernels_are_timed_beside_sdpa_and_a_copy(capsys, tmp_path):
     assert (ours["kernel"], sdpa["kernel"][:4]) == ("int8", "sdpa")
     assert ours["speed_over_sdpa"] == sdpa["ms"]["median"] / ours["ms"]["median"]
     assert results["copy"][0]["gb_per_s"] > 0
+    assert [row["kernel"] for row in results["kernel"][:5]] == ["int8", "fp8", "int4", "int3", "int2"]
+    assert sdpa["speed_over_int8"] == ours["ms"]["median"] / sdpa["ms"]["median"]
+    assert sdpa["share_of_read"] / ours["share_of_read"] == pytest.approx(sdpa["gb_per_s"] / ours["gb_per_s"])
+
+
+def test_long_steps_on_a_fixed_cache_and_a_saved_config_build_no_float_history(capsys, tmp_path):
+    Config.dynamic("int2").save_pretrained(tmp_path / "saved")
+    caches = ("--caches", "int8-fixed", tmp_path / "saved", "--json", tmp_path / "results.json")
+    output_of(capsys, "bench", "random-attention", *TOY[2:], "--decode", "1x2048x17", *caches)
+    fixed, saved = json.loads((tmp_path / "results.json").read_text())["decode"]
+    assert fixed["route"] == saved["route"] == "cpu, fused"
+    assert 0.25 < saved["cache_bytes"] / fixed["cache_bytes"] < 0.35
+    assert fixed["peak_bytes"] < 1.5 * fixed["cache_bytes"]
 
 
 def test_bad_requests_stop_before_measuring(capsys, tmp_path):
@@ -43,6 +57,9 @@ def test_bad_requests_stop_before_measuring(capsys, tmp_path):
     with pytest.raises(SystemExit):
         main(["bench", "--decode", "8000"])
     assert "BATCHxCONTEXT" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["bench", "--caches", "int7"])
+    assert "neither a folder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
