@@ -53,14 +53,16 @@ def balanced_config(
         candidates["channels and layers"] = replace(candidates["channels"], layer_dtypes=layer_dtypes)
     shortest = min(map(len, held_out))  # Windows of one length share their steps.
     prompt = shortest // (4 if model.config.is_encoder_decoder else 2)
-    report = compare(model, [window[:shortest] for window in held_out], candidates, length, prompt, None, progress)
+    _, *trials = compare(model, [each[:shortest] for each in held_out], candidates, length, prompt, None, progress)
+    kl = {name: trial.scores.median_kl() for name, trial in zip(candidates, trials, strict=True)}
 
     best = "neither"
     for name in candidates:
-        best = name if report[name].kl < (1 - _MIN_GAIN) * report[best].kl else best
-    figures = ", ".join(f"{name} {report[name].kl:.3g}" for name in candidates)
+        best = name if kl[name] < (1 - _MIN_GAIN) * kl[best] else best
+    figures = ", ".join(f"{name} {kl[name]:.3g}" for name in candidates)
     summary = (
-        f"KL on {report.tokens:,} held-out tokens of {code_type.name}, by what is balanced: {figures}. Kept: {best}."
+        f"Median KL on {trials[0].scores.tokens:,} held-out tokens of {code_type.name}, by what is balanced: "
+        f"{figures}. Kept: {best}."
     )
     logger.info(summary)
     if best == "neither":

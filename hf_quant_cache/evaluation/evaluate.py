@@ -66,7 +66,9 @@ def evaluate(
     with measuring(model):
         length = window_length(model, max_length)
         windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
-        return compare(model, windows, configs, length, prompt_length, max_tokens, progress)
+        trials = compare(model, windows, configs, length, prompt_length, max_tokens, progress)
+    baseline, *results = (trial.result() for trial in trials)
+    return Report(trials[0].scores.tokens, baseline, tuple(results))
 
 
 def compare(
@@ -77,8 +79,8 @@ def compare(
     prompt_length: int,
     total: int | None,
     progress: bool,
-) -> Report:
-    """`evaluate` on windows `[tokens]` of up to `length`, and `total` tokens in all if that is known."""
+) -> list["_Trial"]:
+    """The baseline and each config, on windows `[tokens]` of up to `length`, and `total` tokens in all if known."""
     trials = [_Trial(name, config, model) for name, config in ({BASELINE: None} | _named(configs)).items()]
     with tqdm(desc="Evaluating", total=total, unit=" tokens", disable=not progress) as bar:
         for batch in in_batches(windows, max(1, min(_BATCH_WINDOWS, _BATCH_TOKENS // length))):
@@ -87,8 +89,7 @@ def compare(
             bar.update(done - bar.n)  # Tokens that took no step of their own.
     if not trials[0].scores.tokens:
         raise ValueError(f"There is nothing to predict: no text is longer than the prompt of {prompt_length} tokens.")
-    baseline, *results = (trial.result() for trial in trials)
-    return Report(trials[0].scores.tokens, baseline, tuple(results))
+    return trials
 
 
 class _Trial:

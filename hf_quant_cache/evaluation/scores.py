@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_STRETCHES = 8
+
 
 class Scores:
     def __init__(self) -> None:
@@ -31,6 +33,11 @@ class Scores:
         if self._steps:
             self._divergences.extend(torch.cat(self._steps, dim=1).flatten().tolist())
             self._steps.clear()
+
+    def median_kl(self) -> float:
+        """Of the means of a few stretches of the text. In a short one, a single bad passage can decide the mean."""
+        stretches = torch.tensor(self._divergences, dtype=torch.float64).tensor_split(min(_STRETCHES, self.tokens))
+        return float(torch.stack([stretch.mean() for stretch in stretches]).quantile(0.5))
 
     def summary(self) -> dict[str, Any]:
         divergences = torch.tensor(self._divergences, dtype=torch.float64)

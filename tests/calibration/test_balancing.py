@@ -7,6 +7,7 @@ from hf_quant_cache import CompressedTensorsCache, calibrate, evaluate, generate
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
 from hf_quant_cache.calibration import balancing, sensitivity
+from hf_quant_cache.evaluation.scores import Scores
 
 from .. import families
 from ..cli.running import error_of, output_of
@@ -58,6 +59,15 @@ def test_values_that_are_hardly_read_give_all_but_one_bit_away():
     configs, texts = [Config.from_dict(config.to_dict() | {"layer_dtypes": None}), config], some_texts(128, seed=1)
     even, uneven = evaluate(lopsided(), tiny_tokenizer(), texts, configs, prompt_length=64, progress=False).results
     assert uneven.kl < 0.8 * even.kl and uneven.bytes_per_token == even.bytes_per_token
+
+
+def test_one_bad_passage_does_not_decide_what_is_kept():
+    reference, predicted = torch.tensor([[0.5, 0.5], [0.6, 0.4]])[:, None, None].repeat(1, 1, 80, 1)
+    predicted[:, 30:35] = torch.tensor([0.999, 0.001])
+    scores = Scores()
+    scores.add(predicted.log(), reference.log(), torch.zeros(1, 80, dtype=torch.long))
+    scores.end_windows()
+    assert scores.median_kl() == pytest.approx(0.02041, rel=1e-3) and scores.summary()["kl"] > 0.15
 
 
 def test_a_tiny_token_with_a_huge_gradient_costs_little():
