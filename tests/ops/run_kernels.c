@@ -64,7 +64,7 @@ int main(int count, char **given) {
     attention.query = array(ELEMENT_F32, query_heads, steps, layout->sides[KEYS].width, true);
     attention.output = array(ELEMENT_F32, steps, query_heads, layout->sides[VALUES].width, false);
 
-    const Kernels *kernels = choose_kernels(NULL);
+    const Kernels *kernels = kernels_for(choose_kernels(NULL), layout);
     fputs(kernels->name, stderr);
     if (!kernels->write(&context, states)) return 1;
     kernels->read(&context, history);

@@ -93,8 +93,13 @@ static bool find_biases(Team *team, const Chunk *chunk, const Job *job) {
 
 INLINE void multiply_codes(Product *product, Workspace *space, const Job *job, const Side *side) {
     const Chunk *chunk = &space->chunk;
-    /* A lone team uses each column once, so it takes a few at a time, which stay in the first-level cache. */
     const int columns = side->is_value ? side->padded_width : chunk->count;
+    if (job->block_rows <= DIRECT_ROWS && job->kinds[side->is_value] == direct_products(side->bits)) {
+        product->columns = columns;
+        return multiply_tiles(space->team.count, product, chunk->sides[side->is_value].tiles, chunk->count / TILE,
+                              side);
+    }
+    /* A lone team uses each column once, so it takes a few at a time, which stay in the first-level cache. */
     const int slice = job->block_rows <= MAX_ROWS ? SLICE : columns;
     for (int first = 0; first < columns; first += slice) {
         if (!product->columns || product->first_column != first) {
@@ -182,10 +187,10 @@ static void attend_split(Workspace *space, const Job *job, const Head *head, int
 static void add_coded_output(float *restrict output, const float *restrict coded, const Side *values) {
 #define REORDER(BITS) \
     if (values->bits == BITS) \
-        for (int at = 0; at < values->padded_width; at += LANES * fields_of(BITS)) \
-            FOR_UNROLLED (int i = 0; i < LANES; i++) \
+        for (int at = 0; at < values->padded_width; at += RUN * fields_of(BITS)) \
+            FOR_UNROLLED (int i = 0; i < RUN; i++) \
                 FOR_UNROLLED (int field = 0; field < fields_of(BITS); field++) \
-                    output[at + i * fields_of(BITS) + field] += coded[at + field * LANES + i];
+                    output[at + i * fields_of(BITS) + field] += coded[at + field * RUN + i];
     FOR_EACH_BIT_WIDTH(REORDER)
 #undef REORDER
 }

@@ -151,7 +151,7 @@ static bool open_pair(Array pair[2], PyObject *capsules, const Context *context,
 }
 
 static bool write_and_count(const Context *context, const Array states[2]) {
-    if (states[KEYS].data && !kernels->write(context, states)) return false;
+    if (states[KEYS].data && !kernels_for(kernels, &context->layout)->write(context, states)) return false;
     if (context->counter) *context->counter = context->length;
     return true;
 }
@@ -181,7 +181,7 @@ static PyObject *read_states(PyObject *module, PyObject *arguments) {
             !open_states(states, is_value, capsules[is_value], &context, context.columns))
             return NULL;
     Py_BEGIN_ALLOW_THREADS
-    kernels->read(&context, states);
+    kernels_for(kernels, &context.layout)->read(&context, states);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -205,7 +205,7 @@ static PyObject *scatter_states(PyObject *module, PyObject *arguments) {
         if (!open_array(&states[is_value], capsules[is_value], SIDE_NAMES[is_value], shape, false)) return NULL;
     }
     Py_BEGIN_ALLOW_THREADS
-    kernels->scatter(&context, data_of(slots), states);
+    kernels_for(kernels, &context.layout)->scatter(&context, data_of(slots), states);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -251,8 +251,8 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
             "qk_scale and v_scale need static scales");
     bool succeeded;
     Py_BEGIN_ALLOW_THREADS
-    succeeded =
-        (new_capsules == Py_None || write_and_count(&context, new_states)) && kernels->attend(&context, &attention);
+    succeeded = (new_capsules == Py_None || write_and_count(&context, new_states)) &&
+                kernels_for(kernels, &context.layout)->attend(&context, &attention);
     Py_END_ALLOW_THREADS
     if (!succeeded) return PyErr_NoMemory();
     Py_RETURN_NONE;

@@ -13,7 +13,6 @@ PRAGMA(clang attribute push(__attribute__((target(HQC_TARGET))), apply_to = func
 PRAGMA(GCC target(HQC_TARGET))
 #endif
 
-#define HQC_AVX2
 #include "attend.h"
 #include "read.h"
 #include "write.h"

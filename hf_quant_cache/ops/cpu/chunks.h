@@ -3,7 +3,6 @@
 #define HQC_CHUNKS_H
 
 #include "code_panels.h"
-#include "products.h"
 #include "rotation.h"
 
 enum { CHUNK = 128, CHUNK_TILES = CHUNK / TILE, FLOAT_CHUNK = 64, MAX_SPANS = 2 * CHUNK_TILES + 1 };
@@ -29,7 +28,7 @@ typedef struct {
     float dead[CHUNK]; /* Minus infinity for a token that takes no part, else 0. */
     bool has_dead;
     Source source;
-    int count; /* Whole tiles. */
+    int count; /* Whole tiles, and whole strips. */
     Run runs[2];
     int pages, page_stops[CHUNK_TILES]; /* Tokens up to each stop share a centre. */
     bool has_centres;
@@ -38,6 +37,8 @@ typedef struct {
 } Chunk;
 
 static const uint8_t EMPTY_TILE[TILE * MAX_WIDTH + 16];
+
+INLINE int whole_count(int64_t tokens) { return (int)round_up(tokens, max64(TILE, STRIP)); }
 
 /* Where the tiles of some positions are. A tile without a page has no record. */
 typedef struct {
@@ -48,11 +49,12 @@ typedef struct {
 /* `first` starts a tile. */
 static void find_tiles(Tiles *tiles, const Head *head, int64_t first, int64_t stop) {
     const int page_tokens = head->context->layout.page_tokens;
-    tiles->count = (int)max64(min64(stop - first + TILE - 1, CHUNK) / TILE, 0);
+    tiles->count = whole_count(max64(min64(stop - first, CHUNK), 0)) / TILE;
     for (int t = 0, slot = (int)(first % page_tokens); t < tiles->count; t++, slot += TILE) {
         if (slot == page_tokens) slot = 0;
         tiles->slots[t] = slot;
-        tiles->records[t] = t && slot ? tiles->records[t - 1] : record_of(head, first + t * TILE);
+        if (first + t * TILE >= stop) tiles->records[t] = NULL;
+        else tiles->records[t] = t && slot ? tiles->records[t - 1] : record_of(head, first + t * TILE);
     }
 }
 
@@ -66,7 +68,7 @@ static void kill_tokens(Chunk *chunk, int64_t start, int64_t stop) {
 }
 
 INLINE void begin_chunk(Chunk *chunk, Source source, int64_t tokens) {
-    chunk->source = source, chunk->count = (int)round_up(tokens, TILE);
+    chunk->source = source, chunk->count = whole_count(tokens);
     chunk->pages = 1, chunk->page_stops[0] = chunk->count;
     chunk->runs[1] = (Run){0};
     if (chunk->has_dead) memset(chunk->dead, 0, sizeof chunk->dead);
@@ -139,8 +141,7 @@ static void open_own_chunk(Chunk *chunk, const Array own[2], Range positions) {
 /* Fills the panel with the product's columns of one side of a chunk of codes. */
 static void fill_with_codes(Product *product, uint32_t *panel, const Chunk *chunk, const Side *side) {
     product->steps = (side->is_value ? chunk->count : side->padded_width) / 4 * steps_per_word(side->exponent_bits);
-    unpack_tiles(panel, chunk->sides[side->is_value].tiles, chunk->count / TILE, side, product->first_column,
-                 product->first_column + product->columns);
+    unpack_tiles(product, panel, chunk->sides[side->is_value].tiles, chunk->count / TILE, side);
     /* Only e5m2 has codes that do not read as finite, and a weight of 0 does not hide those. */
     if (side->is_value && side->exponent_bits == 5 && chunk->has_dead)
         for (int token = 0; token < chunk->count; token++)

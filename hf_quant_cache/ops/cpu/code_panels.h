@@ -1,8 +1,9 @@
-/* Unpacking tiles of codes into a panel. */
+/* Unpacking tiles of codes, a strip at a time: into a panel for several teams of rows, or straight into the products of
+ * a lone team, which lets the processor unpack and multiply at once. */
 #ifndef HQC_CODE_PANELS_H
 #define HQC_CODE_PANELS_H
 
-#include "panels.h"
+#include "products.h"
 
 /* One code from each byte of `main`. With odd bits, `low` has the bytes of the second plane that go with them,
  * and `low_bit` marks the bit in each that goes with field 0. */
@@ -17,96 +18,183 @@ INLINE Words unpack(const int bits, Words main, Words low, Words low_bit, const 
 /* How many steps four codes take. */
 INLINE int steps_per_word(int exponent_bits) { return exponent_bits ? 2 : 1; }
 
-/* Of four fp8 codes, the even ones come first. */
-INLINE void store_step(uint32_t *target, Words codes, const int exponent_bits) {
-    if (!exponent_bits) {
-        STORE(target, codes);
-        return;
+/* The constants of one variant. With no rows, the codes go into a panel. */
+typedef struct {
+    int bits, exponent_bits;
+    Products kind;
+    int rows;
+} Variant;
+
+typedef struct {
+    uint32_t *strip;
+    const Product *product;
+    Totals totals;
+    Upcoming upcoming;
+} Sink;
+
+/* Takes four codes of each column. Of fp8 codes, the even ones come first. */
+INLINE void take_codes(const Variant variant, Sink *sink, const Words codes[2], ptrdiff_t step, const int phase) {
+    if (variant.rows)
+        return add_step(variant.kind, variant.rows, &sink->totals, codes, sink->product, step, phase, &sink->upcoming);
+    FOR_UNROLLED (int v = 0; v < 2; v++) {
+        uint32_t *target = sink->strip + step * steps_per_word(variant.exponent_bits) * STRIP + v * LANES;
+        if (!variant.exponent_bits) {
+            STORE(target, codes[v]);
+            continue;
+        }
+        STORE(target, fp8_as_halves((Shorts)((UnsignedShorts)codes[v] << 8), variant.exponent_bits));
+        STORE(target + STRIP, fp8_as_halves((Shorts)codes[v], variant.exponent_bits));
     }
-    STORE(target, fp8_as_halves((Shorts)((UnsignedShorts)codes << 8), exponent_bits));
-    STORE(target + STRIP, fp8_as_halves((Shorts)codes, exponent_bits));
 }
 
-/* The channels come in the order of `channel_at` with runs of 4. */
-INLINE void unpack_key_tile(uint32_t *restrict panel, int column, const uint8_t *tile, int width, const int bits,
-                            const int exponent_bits) {
-    const int parts = steps_per_word(exponent_bits);
-    const int fields = fields_of(bits), main_bytes = width / fields, low_bytes = width / 8;
-    const uint8_t *low_plane = tile + TILE * width * main_bits(bits) / 8;
+/* The strip of tokens from `column` on. The channels come in the order of `channel_at` with runs of 4. */
+INLINE void unpack_keys(const Variant variant, Sink *sink, const uint8_t *const *tiles, int count, unsigned width,
+                        unsigned column) {
+    const int bits = variant.bits, fields = fields_of(bits);
+    const ptrdiff_t main_bytes = width / fields, low_bytes = width / 8;
     /* A word of the main plane goes with `fields / 2` bytes of the low one. */
     const Words low_bit = splat_word(fields == 2 ? 0x40100401 : 0x10011001);
-    for (int token = 0; token < TILE; token += LANES) {
-        uint32_t *target = column_of(panel, column + token, width / 4 * parts);
-        Words lows[MAX_WIDTH / 32];
+    const uint8_t *lines[2], *later[2];
+    Words lows[2][MAX_WIDTH / 32];
+    FOR_UNROLLED (int v = 0; v < 2; v++) {
+        const unsigned token = column + v * LANES;
+        const uint8_t *tile = tiles[token / TILE], *low_plane = tile + TILE * width * main_bits(bits) / 8;
+        lines[v] = tile + token % TILE * main_bytes;
+        later[v] = tiles[min64((token + STRIP) / TILE, count - 1)] + (token + STRIP) % TILE * main_bytes;
         for (int at = 0; bits & 1 && at < low_bytes; at += 16)
-            load_across_lines(lows + at / 4, low_plane + token * low_bytes + at, low_bytes);
-        for (int at = 0; at < main_bytes; at += 16) {
-            Words main[4] = {{0}};
-            if (bits > 1) load_across_lines(main, tile + token * main_bytes + at, main_bytes);
-            FOR_UNROLLED (int k = 0; k < 4; k++) {
-                if (fields == 4 && k == 2 && at + 8 == main_bytes) break;
-                const uint32_t picks = fields == 2 ? k * 0x01010101 : k % 2 * 0x02020202 + 0x01010000;
-                const Words low = bits & 1 ? pick_bytes(lows[at * fields / 32 + k * fields / 8], picks) : main[k];
-                FOR_UNROLLED (int field = 0; field < fields; field++, target += parts * STRIP)
-                    store_step(target, unpack(bits, main[k], low, low_bit, field), exponent_bits);
+            load_across_lines(lows[v] + at / 4, low_plane + token % TILE * low_bytes + at, low_bytes);
+    }
+    for (ptrdiff_t quad = 0; 4 * quad < main_bytes; quad += 4) {
+        Words main[2][4] = {{{0}}};
+        FOR_UNROLLED (int v = 0; v < 2; v++) prefetch_soon(later[v] + quad * VECTOR, VECTOR * 4);
+        FOR_UNROLLED (int v = 0; v < 2; v++)
+            if (bits > 1) load_across_lines(main[v], lines[v] + 4 * quad, main_bytes);
+        FOR_UNROLLED (int k = 0; k < 4; k++) {
+            if (fields == 4 && k == 2 && 4 * quad + 8 == main_bytes) break;
+            const uint32_t picks = fields == 2 ? k * 0x01010101 : k % 2 * 0x02020202 + 0x01010000;
+            Words low[2] = {{0}}, codes[2];
+            FOR_UNROLLED (int v = 0; v < 2; v++)
+                if (bits & 1) low[v] = pick_bytes(lows[v][(size_t)quad * fields / 8 + k * fields / 8], picks);
+            FOR_UNROLLED (int field = 0; field < fields; field++) {
+                FOR_UNROLLED (int v = 0; v < 2; v++) codes[v] = unpack(bits, main[v][k], low[v], low_bit, field);
+                take_codes(variant, sink, codes, (quad + k) * fields + field, k * fields + field);
             }
         }
     }
 }
+
+/* Narrow values are unpacked from this many lines at a time, which give no more channels than the narrowest head has.
+ */
+enum { RUN = LANES < 8 ? LANES : 8 };
 
 #define WORD_OF_EACH(i, k) ((i) / 4 * 4 + (k) + (i) % 4 / 2 * LANES)
 #define WORD_0(i) WORD_OF_EACH(i, 0)
 #define WORD_1(i) WORD_OF_EACH(i, 1)
 #define WORD_2(i) WORD_OF_EACH(i, 2)
 #define WORD_3(i) WORD_OF_EACH(i, 3)
+#define LOW_HALVES(i) ((i) + (i) / 8 * 8)
+#define HIGH_HALVES(i) (LOW_HALVES(i) + 8)
 
-/* The channels come in the order of `channel_at` with runs of `LANES`. */
-INLINE void unpack_values(uint32_t *restrict panel, const uint8_t *const *tiles, int count, int width, int start,
-                          int stop, const int bits, const int exponent_bits) {
-    const int parts = steps_per_word(exponent_bits);
-    const int fields = fields_of(bits), main_lines = width * main_bits(bits) / 8, steps = 4 * count * parts;
+/* Lane `i` of `x[k]` becomes word `k` of line `i % run / sharing` of a tile of values. */
+INLINE void load_value_lines(Words x[4], const uint8_t *lines, const int run, const int sharing) {
+#ifdef HQC_AVX512
+    Words parts[4] = {{0}};
+    for (int i = 0; i * 4 * sharing < run; i++)
+        memcpy(&parts[i], lines + i * VECTOR, min64(VECTOR, run / sharing * TILE));
+    FOR_UNROLLED (int k = 0; k < 4; k++) {
+        if (run < LANES) {
+            x[k] = pick_words(parts[0], parts[1], LANE_INDEX % run / sharing * 4 + k);
+        } else if (k % 2 == 0) {
+            const Words two_words = LANE_INDEX % 8 * 4 + LANE_INDEX / 8 + k;
+            const Words a = pick_words(parts[0], parts[1], two_words), b = pick_words(parts[2], parts[3], two_words);
+            x[k] = SHUFFLE(a, b, LOW_HALVES), x[k + 1] = SHUFFLE(a, b, HIGH_HALVES);
+        }
+    }
+#else
+    if (sharing == 1) return load_across_lines(x, lines, TILE);
+    const Floats a = (Floats)load_pieces(lines, 4 / sharing * TILE);
+    const Floats b = (Floats)load_pieces(lines + 2 / sharing * TILE, 4 / sharing * TILE);
+    x[0] = (Words)SHUFFLE(a, b, WORD_0), x[1] = (Words)SHUFFLE(a, b, WORD_1);
+    x[2] = (Words)SHUFFLE(a, b, WORD_2), x[3] = (Words)SHUFFLE(a, b, WORD_3);
+#endif
+}
+
+/* The strip of channels from `column` on. They come in the order of `channel_at` with runs of `RUN`. */
+INLINE void unpack_values(const Variant variant, Sink *sink, const uint8_t *const *tiles, int count, unsigned width,
+                          unsigned column) {
+    const int bits = variant.bits, fields = fields_of(bits), run = fields == 1 ? LANES : RUN;
     const int sharing = 8 / fields; /* A line of the low plane goes with this many of the main one. */
-    const Words low_bit = splat_word(0x01010101) << LANE_INDEX % sharing * fields;
-    for (int channel = start; channel < stop; channel += LANES * fields) {
-        const int line = channel / fields;
-        uint32_t *target = column_of(panel, channel - start, steps);
-        for (int t = 0; t < count; t++, target += 4 * parts * STRIP) {
-            Words main[4] = {{0}}, low[4] = {{0}};
-            if (bits > 1) load_across_lines(main, tiles[t] + line * TILE, TILE);
-            if (bits & 1) {
-                const uint8_t *lows = tiles[t] + (main_lines + line / sharing) * TILE;
-                const Floats a = (Floats)load_pieces(lows, 4 / sharing * TILE);
-                const Floats b = (Floats)load_pieces(lows + 2 / sharing * TILE, 4 / sharing * TILE);
-                low[0] = (Words)SHUFFLE(a, b, WORD_0), low[1] = (Words)SHUFFLE(a, b, WORD_1);
-                low[2] = (Words)SHUFFLE(a, b, WORD_2), low[3] = (Words)SHUFFLE(a, b, WORD_3);
-            }
-            FOR_UNROLLED (int k = 0; k < 4; k++)
-                FOR_UNROLLED (int field = 0; field < fields; field++)
-                    store_step(column_of(target, field * LANES, steps) + k * parts * STRIP,
-                               unpack(bits, main[k], low[k], low_bit, field), exponent_bits);
+    const unsigned main_lines = width * main_bits(bits) / 8, first_line = column / (run * fields) * run;
+    const size_t later_line = column + STRIP < width ? (column + STRIP) / fields : first_line;
+    const Words lane_field = LANE_INDEX / run + (run * fields > STRIP ? column / run % fields : 0);
+    const Words low_bit = splat_word(0x01010101) << (LANE_INDEX % sharing * fields + lane_field);
+    for (ptrdiff_t t = 0; t < count; t++) {
+        Words main[2][4] = {{{0}}}, low[2][4] = {{{0}}}, codes[2];
+        prefetch_soon(tiles[t] + later_line * TILE, STRIP * TILE / fields);
+        FOR_UNROLLED (int v = 0; v < 2; v++) {
+            const size_t line = first_line + v * LANES / (run * fields) * run;
+            if (bits > 1) load_value_lines(main[v], tiles[t] + line * TILE, run, 1);
+            if (bits & 1) load_value_lines(low[v], tiles[t] + (main_lines + line / sharing) * TILE, run, sharing);
+        }
+        FOR_UNROLLED (int k = 0; k < 4; k++) {
+            FOR_UNROLLED (int v = 0; v < 2; v++)
+                codes[v] = unpack(bits, main[v][k] >> lane_field * main_bits(bits), low[v][k], low_bit,
+                                  v * LANES / run % fields);
+            take_codes(variant, sink, codes, 4 * t + k, k);
         }
     }
 }
 
-INLINE void unpack_tiles_of(uint32_t *panel, const uint8_t *const *tiles, int count, const Side *side, int start,
-                            int stop, const int bits, const int exponent_bits) {
-    const int width = side->padded_width;
-    if (side->is_value) unpack_values(panel, tiles, count, width, start, stop, bits, exponent_bits);
-    else
-        for (int token = start; token < stop; token += TILE)
-            unpack_key_tile(panel, token - start, tiles[token / TILE], width, bits, exponent_bits);
+INLINE void unpack_strips(const Variant variant, Product *restrict product, uint32_t *restrict panel,
+                          const uint8_t *const *tiles, int count, const Side *side) {
+    Sink sink = {.product = product, .upcoming = *product->upcoming};
+    for (int at = 0; at < product->columns; at += STRIP) {
+        const int column = product->first_column + at;
+        if (variant.rows) sink.totals = (Totals){0};
+        else sink.strip = panel + at * product->steps;
+        if (side->is_value) unpack_values(variant, &sink, tiles, count, side->padded_width, column);
+        else unpack_keys(variant, &sink, tiles, count, side->padded_width, column);
+        Floats sums[MAX_ROWS][2];
+        close_totals(variant.kind, variant.rows, sums, &sink.totals);
+        store_sums(variant.rows, sums, product, column);
+    }
+    *product->upcoming = sink.upcoming;
 }
 
-/* Fills the panel with columns `start` to `stop` of `count` tiles: whole tiles of keys, or values from a multiple of
- * 32 channels on. */
-static void unpack_tiles(uint32_t *panel, const uint8_t *const *tiles, int count, const Side *side, int start,
-                         int stop) {
-    if (side->exponent_bits == 4) return unpack_tiles_of(panel, tiles, count, side, start, stop, 8, 4);
-    if (side->exponent_bits == 5) return unpack_tiles_of(panel, tiles, count, side, start, stop, 8, 5);
+/* Fills the panel with the product's columns of `count` tiles. */
+static void unpack_tiles(Product *product, uint32_t *panel, const uint8_t *const *tiles, int count, const Side *side) {
+    if (side->exponent_bits == 4) return unpack_strips((Variant){8, 4}, product, panel, tiles, count, side);
+    if (side->exponent_bits == 5) return unpack_strips((Variant){8, 5}, product, panel, tiles, count, side);
 #define UNPACK(BITS) \
-    if (side->bits == BITS) unpack_tiles_of(panel, tiles, count, side, start, stop, BITS, 0);
+    if (side->bits == BITS) unpack_strips((Variant){BITS}, product, panel, tiles, count, side);
     FOR_EACH_BIT_WIDTH(UNPACK)
 #undef UNPACK
+}
+
+enum { DIRECT_ROWS = LANES == 16 ? 4 : 3 }; /* The most whose sums fit the registers beside the codes being unpacked. */
+
+/* Each variant is compiled apart, so there is one only for the products that a long context takes. */
+INLINE Products direct_products(int bits) {
+#ifdef HQC_BYTE_PRODUCTS
+    if (bits < 8) return BYTE_PRODUCTS;
+#endif
+    return FINE_PRODUCTS;
+}
+
+/* Multiplies the product's columns of `count` tiles without a panel. */
+static void multiply_tiles(int rows, Product *product, const uint8_t *const *tiles, int count, const Side *side) {
+#define MULTIPLY(BITS, ROWS) \
+    unpack_strips((Variant){BITS, 0, direct_products(BITS), ROWS}, product, NULL, tiles, count, side)
+#define MULTIPLY_ROWS(BITS) \
+    if (side->bits == BITS) { \
+        if (rows == 1) MULTIPLY(BITS, 1); \
+        else if (rows == 2) MULTIPLY(BITS, 2); \
+        else if (rows == 3 || DIRECT_ROWS == 3) MULTIPLY(BITS, 3); \
+        else MULTIPLY(BITS, 4); \
+    }
+    FOR_EACH_BIT_WIDTH(MULTIPLY_ROWS)
+#undef MULTIPLY_ROWS
+#undef MULTIPLY
 }
 
 static void clear_fp8_values(uint32_t *panel, int token, int steps, int columns) {

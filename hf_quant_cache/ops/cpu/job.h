@@ -5,7 +5,7 @@
 #include "softmax.h"
 
 enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_CHUNKS = 4, TASKS_PER_THREAD = 4, BYTE_PRODUCT_TOKENS = 1024 };
-enum { PARALLEL_SCORES = 4096 }; /* Fewer do not pay for waking a thread. */
+enum { PARALLEL_SCORES = 4096 };            /* Fewer do not pay for waking a thread. */
 
 /* Row `r` of a KV head is step `r / group` of the `r % group`-th query head in its group. */
 typedef struct {

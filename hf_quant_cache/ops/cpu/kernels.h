@@ -64,14 +64,21 @@ typedef struct {
 } Attention;
 
 /* One build of the kernels for one instruction set. Those that return false are out of memory, and changed nothing. */
-typedef struct {
+typedef struct Kernels {
     const char *name;
     bool (*write)(const Context *context, const Array states[2]);
     /* Stores token `t` of the keys and values [1, tokens, heads, width] in slot `slots[t]` of all the pages. */
     void (*scatter)(const Context *context, const int64_t *slots, const Array states[2]);
     void (*read)(const Context *context, const Array states[2]);
     bool (*attend)(const Context *context, const Attention *attention);
+    /* Of a build that works on 32 channels at a time: the one for heads that are padded only to a multiple of 16. */
+    const struct Kernels *narrower;
 } Kernels;
+
+static inline const Kernels *kernels_for(const Kernels *build, const Layout *layout) {
+    const bool is_whole = layout->sides[KEYS].padded_width % 32 == 0 && layout->sides[VALUES].padded_width % 32 == 0;
+    return is_whole || !build->narrower ? build : build->narrower;
+}
 
 /* The build of that name if this processor can run it; else, and for NULL, the fastest one that it can. */
 const Kernels *choose_kernels(const char *name);

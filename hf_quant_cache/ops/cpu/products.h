@@ -78,10 +78,6 @@ typedef struct {
     Upcoming *upcoming;
 } Product;
 
-INLINE Words word_at(const void *weights, int index) {
-    return splat_word(LOAD(uint32_t, (const char *)weights + 4 * (ptrdiff_t)index));
-}
-
 /* Keeps the compiler from reordering a long sum, which would need more registers than there are. */
 #if defined(__x86_64__)
 #define PIN(x) __asm__("" : "+v"(x))
@@ -128,56 +124,64 @@ INLINE void multiply_halves(const int rows, Floats sums[][2], const uint32_t *st
     }
 }
 
+/* The sums of a few rows over one strip of integer codes. A split weight's second part counts 256 times as much. */
+typedef struct {
+    Ints parts[MAX_ROWS][2][2];
+} Totals;
+
+/* Adds one step of a strip. `phase` is a constant, equal to `step` modulo `QUAD`. */
+INLINE void add_step(const Products kind, const int rows, Totals *totals, const Words codes[2], const Product *product,
+                     ptrdiff_t step, const int phase, Upcoming *upcoming) {
+    const int parts = kind == BYTE_PRODUCTS ? 1 : 2;
+    if (phase % QUAD == 0) fetch(upcoming, parts * LANES / 4);
+    FOR_UNROLLED (int part = 0; part < parts; part++) {
+        Shorts widened[2]; /* The even codes, then the odd ones. */
+        FOR_UNROLLED (int v = 0; v < 2; v++) widened[v] = (Shorts)((UnsignedShorts)codes[v] << 8 * !part) >> 8;
+        FOR_UNROLLED (int r = 0; r < rows; r++) {
+            const Words weights =
+                splat_word(LOAD(uint32_t, (const uint32_t *)product->weights[r] + parts * step + part));
+            FOR_UNROLLED (int v = 0; v < 2; v++) {
+                Ints *total = &totals->parts[r][v][kind == SPLIT_PRODUCTS ? part : 0], sum = *total;
+                if (kind == SHORT_PRODUCTS) sum = add_short_products(sum, widened[v], (Shorts)weights);
 #ifdef HQC_BYTE_PRODUCTS
-/* Each step's weights are `parts` words, of which the later count 256 times as much. */
-INLINE void multiply_bytes(const int rows, const int parts, Floats sums[][2], const uint32_t *strip,
-                           const Product *product, Upcoming *upcoming) {
-    Ints totals[MAX_ROWS][2][2] = {{{{0}}}};
-    for (int quad = 0; quad < product->steps; quad += QUAD) {
-        fetch(upcoming, parts * LANES / 4);
-        FOR_UNROLLED (int step = quad; step < quad + QUAD; step++, strip += STRIP) {
-            const Words levels[] = {LOAD(Words, strip), LOAD(Words, strip + LANES)};
-            FOR_UNROLLED (int r = 0; r < rows; r++)
-                FOR_UNROLLED (int part = 0; part < parts; part++) {
-                    const Words weights = word_at(product->weights[r], parts * step + part);
-                    FOR_UNROLLED (int v = 0; v < 2; v++) {
-                        totals[r][v][part] = add_byte_products(totals[r][v][part], levels[v], weights);
-                        PIN(totals[r][v][part]);
-                    }
-                }
+                else sum = add_byte_products(sum, codes[v], weights);
+#endif
+                PIN(sum);
+                *total = sum;
+            }
         }
     }
+}
+
+INLINE void close_totals(const Products kind, const int rows, Floats sums[][2], const Totals *totals) {
     FOR_UNROLLED (int r = 0; r < rows; r++)
         FOR_UNROLLED (int v = 0; v < 2; v++) {
-            const Words total = (Words)widen_byte_sums(totals[r][v][0]) + ((Words)totals[r][v][1] << 8);
-            sums[r][v] = CONVERT((Ints)total, Floats);
+            Ints total = totals->parts[r][v][0];
+#ifdef HQC_BYTE_PRODUCTS
+            if (kind != SHORT_PRODUCTS)
+                total = (Ints)((Words)widen_byte_sums(total) + ((Words)totals->parts[r][v][1] << 8));
+#endif
+            sums[r][v] = CONVERT(total, Floats);
         }
 }
-#endif
 
-INLINE void multiply_shorts(const int rows, Floats sums[][2], const uint32_t *strip, const Product *product,
-                            Upcoming *upcoming) {
-    Ints totals[MAX_ROWS][2] = {{{0}}};
-    for (int quad = 0; quad < product->steps; quad += QUAD) {
-        fetch(upcoming, LANES / 2);
-        FOR_UNROLLED (int step = quad; step < quad + QUAD; step++, strip += STRIP)
-            FOR_UNROLLED (int odd = 0; odd < 2; odd++) {
-                Shorts codes[2];
-                FOR_UNROLLED (int v = 0; v < 2; v++) {
-                    /* One byte back, an even code is the upper half of a short too. Memory precedes every panel. */
-                    codes[v] = LOAD(Shorts, (const char *)(strip + v * LANES) - !odd) >> 8;
-                }
-                FOR_UNROLLED (int r = 0; r < rows; r++) {
-                    const Shorts weights = (Shorts)word_at(product->weights[r], 2 * step + odd);
-                    FOR_UNROLLED (int v = 0; v < 2; v++) {
-                        totals[r][v] = add_short_products(totals[r][v], codes[v], weights);
-                        PIN(totals[r][v]);
-                    }
-                }
-            }
-    }
+INLINE void multiply_integers(const Products kind, const int rows, Floats sums[][2], const uint32_t *strip,
+                              const Product *product, Upcoming *upcoming) {
+    Totals totals = {0};
+    for (ptrdiff_t quad = 0; quad < product->steps; quad += QUAD)
+        FOR_UNROLLED (int k = 0; k < QUAD; k++, strip += STRIP)
+            add_step(kind, rows, &totals, (Words[]){LOAD(Words, strip), LOAD(Words, strip + LANES)}, product, quad + k,
+                     k, upcoming);
+    close_totals(kind, rows, sums, &totals);
+}
+
+INLINE void store_sums(const int rows, Floats sums[][2], const Product *product, int column) {
     FOR_UNROLLED (int r = 0; r < rows; r++)
-        FOR_UNROLLED (int v = 0; v < 2; v++) sums[r][v] = CONVERT(totals[r][v], Floats);
+        FOR_UNROLLED (int v = 0; v < 2; v++) {
+            float *target = product->targets[r] + column + v * LANES;
+            const Floats x = multiply_add(sums[r][v], splat(product->units[r]), splat(product->offsets[r]));
+            STORE(target, product->adds ? x + LOAD(Floats, target) : x);
+        }
 }
 
 INLINE void multiply_rows(const Products kind, const int rows, Product *restrict product) {
@@ -186,18 +190,9 @@ INLINE void multiply_rows(const Products kind, const int rows, Product *restrict
         const uint32_t *strip = product->panel + column * product->steps;
         Floats sums[MAX_ROWS][2];
         if (kind == FLOAT_PRODUCTS) multiply_floats(rows, sums, strip, product);
-        else if (kind == SHORT_PRODUCTS) multiply_shorts(rows, sums, strip, product, &upcoming);
-#ifdef HQC_BYTE_PRODUCTS
-        else if (kind == SPLIT_PRODUCTS) multiply_bytes(rows, 2, sums, strip, product, &upcoming);
-        else if (kind == BYTE_PRODUCTS) multiply_bytes(rows, 1, sums, strip, product, &upcoming);
-#endif
-        else multiply_halves(rows, sums, strip, product, &upcoming);
-        FOR_UNROLLED (int r = 0; r < rows; r++)
-            FOR_UNROLLED (int v = 0; v < 2; v++) {
-                float *target = product->targets[r] + product->first_column + column + v * LANES;
-                const Floats x = multiply_add(sums[r][v], splat(product->units[r]), splat(product->offsets[r]));
-                STORE(target, product->adds ? x + LOAD(Floats, target) : x);
-            }
+        else if (kind == HALF_PRODUCTS) multiply_halves(rows, sums, strip, product, &upcoming);
+        else multiply_integers(kind, rows, sums, strip, product, &upcoming);
+        store_sums(rows, sums, product, product->first_column + column);
     }
     *product->upcoming = upcoming;
 }

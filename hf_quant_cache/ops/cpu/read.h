@@ -23,8 +23,11 @@ static void transpose_tile(uint8_t *restrict rows, int stride, const uint8_t *re
 
 /* The fields of a vector of channels, from a token's line of a plane of 4, 2 or 1 bits. */
 INLINE Words load_fields(const uint8_t *line, int channel, const int bits) {
-    const Words packed = splat_word(LOAD(uint32_t, line + channel * bits / 32 * 4));
-    return packed >> (LANE_INDEX * bits + channel * bits % 32) & ((1 << bits) - 1);
+    const uint8_t *words = line + channel * bits / 32 * 4;
+    Words packed = splat_word(LOAD(uint32_t, words));
+    if (LANES * bits > 32)
+        packed = (Words)choose(LANE_INDEX * bits < 32, (Floats)packed, (Floats)splat_word(LOAD(uint32_t, words + 4)));
+    return packed >> (LANE_INDEX + channel) * bits % 32 & ((1 << bits) - 1);
 }
 
 /* Where token 0 has its line in each plane, and how far apart the tokens' lines are. */
@@ -54,7 +57,7 @@ static const float NO_CENTRE[MAX_WIDTH];
 
 INLINE void decode_tile_of(float *restrict row, Lines lines, const Side *restrict side, const TileScales *restrict tile,
                            const int bits, const int exponent_bits) {
-    const int width = side->padded_width, block = bits == 8 ? 16 : 32;
+    const int width = side->padded_width, block = bits == 8 && LANES < 16 ? 16 : 32;
     for (int slot = 0; slot < TILE; slot++, lines.main += lines.main_stride, lines.low += lines.low_stride) {
         const float *centre = tile->centre && tile->is_centred[slot] ? tile->centre : NO_CENTRE;
         const Floats scale = splat(tile->scales[slot]), zero = splat(tile->zeros[slot]);

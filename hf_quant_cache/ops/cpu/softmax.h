@@ -6,7 +6,7 @@
 #include "chunks.h"
 
 static const float LOG2_E = 1.4426950409f;
-enum { SOFTMAX_BEATS = LANES == 4 ? 1 : 2 }; /* Of one stage, for a vector of each row. */
+enum { SOFTMAX_BEATS = LANES / 4 }; /* Of one stage, for a vector of each row. */
 
 typedef struct {
     float max, sum;
@@ -77,8 +77,9 @@ INLINE Floats combine(const Reduction how, Floats a, Floats b) {
 INLINE Floats reduce_rows(const Reduction how, const Floats x[MAX_ROWS]) {
     const Floats a = combine(how, SHUFFLE(x[0], x[1], LOW_WORDS), SHUFFLE(x[0], x[1], HIGH_WORDS));
     const Floats b = combine(how, SHUFFLE(x[2], x[3], LOW_WORDS), SHUFFLE(x[2], x[3], HIGH_WORDS));
-    const Floats both = combine(how, SHUFFLE(a, b, LOW_PAIRS), SHUFFLE(a, b, HIGH_PAIRS));
-    return LANES == 4 ? both : combine(how, both, across(both, 4));
+    Floats all = combine(how, SHUFFLE(a, b, LOW_PAIRS), SHUFFLE(a, b, HIGH_PAIRS));
+    FOR_UNROLLED (int distance = 4; distance < LANES; distance *= 2) all = combine(how, all, across(all, distance));
+    return all;
 }
 
 INLINE void add_scaled(float *restrict target, const float *row, float factor, int width) {
@@ -164,8 +165,7 @@ static void raise_max(Row *row, float max, int width) {
 INLINE Floats exponentiate(float *scores, int tokens, float max, const bool may_hide, Upcoming *upcoming) {
     const float base = max == -INFINITY ? 0 : max;
     Floats sum = splat(0);
-    if (tokens % (4 * LANES))
-        for (int i = 0; i < TILE; i += LANES) STORE(scores + tokens + i, splat(-INFINITY));
+    for (int i = tokens; i % (4 * LANES); i += LANES) STORE(scores + i, splat(-INFINITY));
     for (int at = 0; at < tokens; at += 4 * LANES) {
         Floats x[4];
         Ints is_too_small[4];

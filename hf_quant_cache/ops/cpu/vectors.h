@@ -1,5 +1,5 @@
-/* Vectors as wide as a register: 32 bytes with AVX2, else 16. The compiler's own operators do most of the work, and
- * a file for each instruction set defines the same few operations that it cannot find by itself. */
+/* Vectors as wide as a register: 64 bytes with AVX-512, 32 with AVX2, else 16. The compiler's own operators do most of
+ * the work, and a file for each instruction set defines the same few operations that it cannot find by itself. */
 #ifndef HQC_VECTORS_H
 #define HQC_VECTORS_H
 
@@ -12,7 +12,10 @@
 #define FOR_UNROLLED _Pragma("GCC unroll 16") for
 
 /* `PER_LANE(f)` lists `f(0)`, `f(1)` and so on. */
-#ifdef HQC_AVX2
+#if defined(HQC_AVX512)
+enum { LANES = 16 };
+#define PER_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif defined(HQC_AVX2)
 enum { LANES = 8 };
 #define PER_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else
@@ -65,7 +68,9 @@ INLINE Floats keep(Ints condition, Floats x) { return (Floats)(condition & (Ints
 static const float ROUNDER = 12582912.0f;
 INLINE Floats round_to_even(Floats x) { return (x + ROUNDER) - ROUNDER; }
 
-#ifdef HQC_AVX2
+#if defined(HQC_AVX512)
+#include "vectors_avx512.h"
+#elif defined(HQC_AVX2)
 #include "vectors_avx2.h"
 #elif defined(__aarch64__)
 #include "vectors_neon.h"
@@ -76,9 +81,11 @@ INLINE Floats round_to_even(Floats x) { return (x + ROUNDER) - ROUNDER; }
 #define ACROSS_1(i) ((i) ^ 1)
 #define ACROSS_2(i) ((i) ^ 2)
 #define ACROSS_4(i) (((i) ^ 4) % LANES)
-/* Each lane's partner at a distance of 1, 2 or 4. */
+#define ACROSS_8(i) (((i) ^ 8) % LANES)
+/* Each lane's partner at a distance of 1, 2, 4 or 8. */
 INLINE Floats across(Floats x, int distance) {
-    return distance == 1 ? SHUFFLE(x, x, ACROSS_1) : distance == 2 ? SHUFFLE(x, x, ACROSS_2) : SHUFFLE(x, x, ACROSS_4);
+    if (distance < 4) return distance == 1 ? SHUFFLE(x, x, ACROSS_1) : SHUFFLE(x, x, ACROSS_2);
+    return distance == 4 ? SHUFFLE(x, x, ACROSS_4) : SHUFFLE(x, x, ACROSS_8);
 }
 
 INLINE float lane_sum(Floats x) {

@@ -33,26 +33,14 @@ INLINE Halves half_of(Shorts x, int upper) {
 }
 
 INLINE Ints add_short_products(Ints sums, Shorts a, Shorts b) {
-#ifdef HQC_AVX512
-    return (Ints)_mm256_dpwssd_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
-#else
     return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#endif
 }
 
 /* `add_byte_products` adds to each lane the products of its four levels and four signed weights. Where the sums are
  * narrow, a lane holds two of 16 bits until `widen_byte_sums`. */
 #define HQC_BYTE_PRODUCTS
-#ifdef HQC_AVX512
-enum { HAS_NARROW_BYTE_SUMS = false };
-INLINE Ints add_byte_products(Ints sums, Words levels, Words weights) {
-    return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)levels, (__m256i)weights);
-}
-INLINE Ints widen_byte_sums(Ints sums) { return sums; }
-#else
 enum { HAS_NARROW_BYTE_SUMS = true };
 INLINE Ints add_byte_products(Ints sums, Words levels, Words weights) {
     return (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)levels, (__m256i)weights));
 }
 INLINE Ints widen_byte_sums(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
-#endif

@@ -1,4 +1,7 @@
-"""The Arm builds' answers, from an emulator. Debian has the tools in gcc-aarch64-linux-gnu and qemu-user."""
+"""The answers of the builds that this processor may lack: Arm's from an emulator, and AVX-512's from software.
+
+Debian has the tools in gcc-aarch64-linux-gnu, qemu-user and libsimde-dev.
+"""
 
 import shutil
 import subprocess
@@ -15,12 +18,10 @@ from ..conftest import Backend
 from .cases import Case, assert_rows_close, exact_attention, has_byte_weights
 from .test_attend import causal_mask, make_query
 
-COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and {EMULATOR}"),
-]
+pytestmark = pytest.mark.slow
 
+KERNELS, TESTS = Path(cpu.__file__).parent, Path(__file__).parent
+ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 BUILD_OF_PROCESSOR = {"cortex-a72": "portable", "neoverse-n1": "dotprod"}
 CASES = [  # With the query heads for each KV head, and the query length.
     (Case("int8", "balanced", padding=3, key_width=128, value_width=20), 4, 1),
@@ -32,19 +33,38 @@ CASES = [  # With the query heads for each KV head, and the query length.
     (Case("fp8", value_code="fp8_e5m2", page_tokens=16), 4, 3),
     (Case("fp8_e5m2", "static", value_code="fp8"), 3, 1),
     (Case("int4", "asymmetric", value_code="int8"), 2, 1),
+    (Case("int8", padding=0, key_width=80, value_width=16), 2, 1),
 ]
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    folder, program = Path(cpu.__file__).parent, tmp_path_factory.mktemp("arm") / "run_kernels"
-    sources = [Path(__file__).with_name("run_kernels.c"), *folder.glob("build*.c")]
-    flags = ["-O1", "-static", "-ffp-contract=off", f"-I{folder}"]
-    subprocess.run([COMPILER, *flags, *sources, "-lm", "-o", program], check=True)
+def compile_program(folder, *command):
+    program = folder / "run_kernels"
+    flags = ["-static", "-ffp-contract=off", "-Wno-psabi", f"-I{KERNELS}", "-lm", "-o", program]
+    subprocess.run([*command, TESTS / "run_kernels.c", *flags], check=True)
     return program
 
 
-def test_arm_agrees_with_this_processor_and_with_float64_attention(program):
+@pytest.mark.skipif(not all(map(shutil.which, (ARM_COMPILER, EMULATOR))), reason="needs Arm's compiler and qemu")
+def test_arm_agrees_with_this_processor_and_with_float64_attention(tmp_path):
+    program = compile_program(tmp_path, ARM_COMPILER, "-O1", *KERNELS.glob("build*.c"))
+    for processor, build in BUILD_OF_PROCESSOR.items():
+        assert set(builds_that_answer([EMULATOR, "-cpu", processor, program])) == {build}
+
+
+@pytest.mark.skipif(
+    cpu._kernels.build_name() not in ("avx2", "avx512") or not Path("/usr/include/simde").exists(),
+    reason="needs AVX2 and SIMDe",
+)
+def test_avx512_agrees_too_and_leaves_heads_of_half_a_strip_to_avx2(tmp_path):
+    sources = [TESTS / "avx512_in_software.c", *set(KERNELS.glob("build*.c")) - {KERNELS / "build_avx512.c"}]
+    program = compile_program(
+        tmp_path, "gcc", "-mavx2", "-mfma", "-mf16c", "-D__builtin_cpu_supports(name)=1", *sources
+    )
+    assert list(builds_that_answer([program])) == ["avx512"] * (len(CASES) - 1) + ["avx2"]
+
+
+def builds_that_answer(command):
+    """Checks each case, and yields the name of the build that ran it."""
     backend = Backend("cpu")
     for case, group, steps in CASES:
         case = replace(case, batch=1, dtype=torch.bfloat16)
@@ -61,14 +81,13 @@ def test_arm_agrees_with_this_processor_and_with_float64_attention(program):
         expected = exact_attention(query, *history, causal_mask(steps, case.tokens + steps, 10**6))
         memory = as_bytes(store.pages, *ops.read(store, context))
 
-        for processor, build in BUILD_OF_PROCESSOR.items():
-            command = [EMULATOR, "-cpu", processor, program, *(str(float(number)) for number in numbers)]
-            result = subprocess.run(command, input=as_bytes(*given), capture_output=True, check=True)
-            assert result.stderr.decode() == build
-            is_same = result.stdout.startswith(memory)
-            assert is_same, (case, build)
-            output = torch.frombuffer(bytearray(result.stdout[len(memory) :]), dtype=torch.float32)
-            assert_rows_close(output.view(expected.shape), expected, backend, has_byte_weights(store, context))
+        arguments = [str(float(number)) for number in numbers]
+        result = subprocess.run([*command, *arguments], input=as_bytes(*given), capture_output=True, check=True)
+        is_same = result.stdout.startswith(memory)
+        assert is_same, case
+        output = torch.frombuffer(bytearray(result.stdout[len(memory) :]), dtype=torch.float32)
+        assert_rows_close(output.view(expected.shape), expected, backend, has_byte_weights(store, context))
+        yield result.stderr.decode()
 
 
 def as_bytes(*tensors):
