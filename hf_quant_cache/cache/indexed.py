@@ -71,6 +71,18 @@ class _FixedIndexedLayer(StaticCompressedLayer, _FixedStates):
     is_compileable = True  # In place of their property, which cannot be assigned.
     reorder_cache = QuantizedLayer.reorder_cache
 
+    def update_compressed_states(
+        self, states: Tensor, attention_mask: Tensor, query_length: int, group_size: int = 1, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Outside a graph, a pooled index shows only its filled groups. The model then scores no empty ones, and its
+        `topk`, whose ties depend on the length, picks the same tokens as with a growing cache."""
+        counts = attention_mask  # Really [batch, 1 + capacity] running counts, which are negative in unused room.
+        index: Tensor = super().update_compressed_states(states, counts, query_length, group_size, *args, **kwargs)
+        if group_size == 1 or self.is_in_graph:
+            return index
+        tokens = int((counts[0] >= 0).sum()) - 1
+        return index[:, : -(-tokens // group_size)]
+
     def reset(self) -> None:
         _FixedStates.reset(self)
         self.compression_history.clear()

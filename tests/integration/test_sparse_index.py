@@ -79,6 +79,16 @@ def test_crop_and_reset(family, size):
     assert error_of_the_rest(model, cache, ids.flip(1)) < TOLERANCE
 
 
+def test_ties_in_a_pooled_index_are_broken_alike_at_any_capacity():
+    model, ids = sparse_model("Qwen 4"), prompts(length=PROMPT + 9)["input_ids"]
+    model.model.layers[1].self_attn.indexer.q_layernorm.register_forward_hook(lambda _, __, query: 0 * query)
+    logits = []
+    for size in (None, 128, 4096):
+        cache = CompressedTensorsCache(Config.dynamic(model_config=model.config), size)
+        logits += [torch.cat([model(step, cache=cache).logits for step in ids.split([PROMPT, *[1] * 9], 1)], 1)]
+    assert max(logit_error(fixed, logits[0]) for fixed in logits[1:]) < 1e-4
+
+
 def test_pooled_tokens_that_were_not_recorded_cannot_be_cropped():
     model, cache, ids = started("Qwen 4", None)
     with pytest.raises(ValueError, match=r"pooled.*activate_past_recording"):
