@@ -5,7 +5,10 @@
 #include "code_panels.h"
 #include "rotation.h"
 
-enum { CHUNK = 128, CHUNK_TILES = CHUNK / TILE, FLOAT_CHUNK = 64, MAX_SPANS = 2 * CHUNK_TILES + 1 };
+/* The widest vectors are through a chunk so soon that a longer one saves them about a tenth. */
+enum { CHUNK = LANES == 16 ? 256 : 128, FLOAT_CHUNK = 64 };
+enum { CHUNK_TILES = CHUNK / TILE, MAX_SPANS = 2 * CHUNK_TILES + 1 };
+_Static_assert((int64_t)LARGEST_SHORT * 255 * CHUNK <= INT32_MAX, "A sum over a chunk's values must fit 32 bits.");
 
 typedef enum { CODED_TOKENS, EXACT_TOKENS, OWN_TOKENS } Source;
 

@@ -4,8 +4,8 @@
 
 #include "softmax.h"
 
-enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_CHUNKS = 4, TASKS_PER_THREAD = 4, BYTE_PRODUCT_TOKENS = 1024 };
-enum { PARALLEL_SCORES = 4096 };            /* Fewer do not pay for waking a thread. */
+enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_TOKENS = 512, TASKS_PER_THREAD = 4, BYTE_PRODUCT_TOKENS = 1024 };
+enum { PARALLEL_SCORES = 4096 }; /* Fewer do not pay for waking a thread. */
 
 /* Row `r` of a KV head is step `r / group` of the `r % group`-th query head in its group. */
 typedef struct {
@@ -59,7 +59,7 @@ static Job plan_job(const Context *context, const Attention *attention) {
     const int threads = (double)heads * job.rows * (longest + job.steps) > PARALLEL_SCORES ? context->threads : 1;
     /* Enough splits to keep the threads even, and no more: nothing has prefetched a split's first chunk. */
     const int64_t wanted_splits = threads == 1 ? 1 : (TASKS_PER_THREAD * threads + blocks - 1) / blocks;
-    job.splits = max64(min64(longest / (MIN_SPLIT_CHUNKS * CHUNK), wanted_splits), 1);
+    job.splits = max64(min64(longest / MIN_SPLIT_TOKENS, wanted_splits), 1);
     job.threads = (int)min64(threads, blocks * job.splits);
     return job;
 }
