@@ -8,7 +8,7 @@ import sys
 
 import torch
 import triton
-from ptx_emulator import emulated_gpu
+from ptx_emulator import emulated_gpu, operations
 
 from hf_quant_cache import ops
 from hf_quant_cache.formats import STORED_TYPES
@@ -17,6 +17,12 @@ from hf_quant_cache.ops.triton.device import describe
 from hf_quant_cache.ops.triton.scratch import scratch_of
 
 HOST = torch.device("cpu")
+
+
+@operations._rule(r"add\.[su]16x2")
+def add_pairs():
+    """An instruction of sm_90 that the emulator lacks: each half of a register adds by itself, with no carry."""
+    return operations.Operation(lambda a, b: (a + b) & 0xFFFF | ((a >> 16) + (b >> 16)) << 16, "b32", ["b32"] * 2)
 
 
 def check_odd_arguments(layout):

@@ -12,7 +12,7 @@ from hf_quant_cache import CompressedTensorsCache, generate_batch
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import HAS_CONTINUOUS_BATCHING
 
-from ..families import prompts
+from ..families import PROMPT, prompts
 from ..generation import cache_of, generate, route_of, step_logits
 from .serve import batching, greedy, random_prompts
 
@@ -21,7 +21,7 @@ def observe(model, config):
     inputs = prompts(batch=2, padding=3)
     outputs = {
         "static": generate(model, inputs, config, steps=4),
-        "own cache": generate(model, inputs, cache=CompressedTensorsCache(config, max_cache_len=20), steps=4),
+        "own cache": generate(model, inputs, cache=CompressedTensorsCache(config, max_cache_len=PROMPT + 4), steps=4),
         "dynamic": generate(model, inputs, Config.dynamic("int8"), steps=4),
     }
     seen = {
