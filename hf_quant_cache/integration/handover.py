@@ -19,12 +19,16 @@ def takes_a_cache(model: PreTrainedModel) -> bool:
     return CACHE_ARGUMENT in inspect.signature(model.forward).parameters
 
 
-def _keep_our_cache(model: PreTrainedModel, given: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def _keep_our_cache(model: PreTrainedModel, prepare_inputs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Follow what was meant: no cache starts anew (Phi-3 at its original length), another brings a prefix (PEFT)."""
+    given, inputs = kwargs.get(CACHE_ARGUMENT), prepare_inputs(*args, **kwargs)
     ours, chosen = our_half(given), inputs.get(CACHE_ARGUMENT)
     if ours is None or self_attention_half(chosen) is ours:
         return inputs
     if isinstance(chosen, Cache) or (chosen is None and takes_a_cache(model)):
+        if chosen is None and kwargs.get("next_sequence_length") is not None:
+            # Older releases drop the cache and still pass only the new tokens, which would lose the history.
+            inputs = prepare_inputs(*args, **kwargs | {"next_sequence_length": None})
         given.reset()
         if chosen is not None:
             _copy_history(self_attention_half(chosen), ours)
@@ -49,13 +53,9 @@ def _keeps_keys(cache: CompressedTensorsCache, index: int) -> bool:
 
 def _around_method(prepare_inputs: Callable[..., Any]) -> Callable[..., Any]:
     def prepare(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        return _keep_our_cache(model, kwargs.get(CACHE_ARGUMENT), prepare_inputs(model, *args, **kwargs))
+        return _keep_our_cache(model, prepare_inputs, model, *args, **kwargs)
 
     return prepare
-
-
-def _around_attribute(model: PreTrainedModel, prepare_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _keep_our_cache(model, kwargs.get(CACHE_ARGUMENT), prepare_inputs(*args, **kwargs))
 
 
 def watch_instance(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
@@ -64,8 +64,8 @@ def watch_instance(model: PreTrainedModel, cache: CompressedTensorsCache) -> Non
     adapter = getattr(getattr(prepare, "__self__", None), "active_peft_config", None)
     if cache._max_cache_len is not None and getattr(adapter, "is_prompt_learning", False):
         raise ValueError("PEFT cannot mask its virtual tokens in a cache of fixed size. Leave out `max_cache_len`.")
-    if prepare is not None and getattr(prepare, "func", None) is not _around_attribute:
-        wrapper = functools.partial(_around_attribute, model, prepare)
+    if prepare is not None and getattr(prepare, "func", None) is not _keep_our_cache:
+        wrapper = functools.partial(_keep_our_cache, model, prepare)
         model.prepare_inputs_for_generation = functools.update_wrapper(wrapper, prepare, assigned=(), updated=())
 
 

@@ -23,11 +23,11 @@ def built(model_class, config):
     return make_attention_matter(model_class(config))
 
 
-def same_as_the_stock_cache(model, inputs, asked=ASKED, tolerance=TOLERANCE, **options):
+def same_as_the_stock_cache(model, inputs, asked=ASKED, tolerance=TOLERANCE, stock_settings=None, **options):
     """The cache that the model's own `generate` returns, once its logits have been compared along the same tokens."""
     options |= {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
     options["prefix_allowed_tokens_fn"] = lambda _, ids: [3 + 7 * len(ids) % 90]
-    ours, stock = (model.generate(**inputs, **options, **settings) for settings in (asked, {}))
+    ours, stock = (model.generate(**inputs, **options, **settings) for settings in (asked, stock_settings or {}))
     assert logit_error(step_logits(ours), step_logits(stock)) < tolerance
     return cache_of(ours)
 
@@ -37,8 +37,10 @@ def same_as_the_stock_cache(model, inputs, asked=ASKED, tolerance=TOLERANCE, **o
 def test_a_model_that_drops_its_cache_starts_ours_anew(original_length, settings):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
     model = tiny_model("Phi-3", rope_parameters=rope, original_max_position_embeddings=original_length)
-    cache = same_as_the_stock_cache(model, prompts(), ASKED | {"cache_config": OURS | settings}, 1.5 * TOLERANCE)
-    assert cache.stats().fused_calls > 0
+    asked = ASKED | {"cache_config": OURS | settings}
+    # Without a cache, since the stock one loses its history here in older releases.
+    cache = same_as_the_stock_cache(model, prompts(), asked, 1.5 * TOLERANCE, {"use_cache": False})
+    assert cache.stats().fused_calls > 0 and cache.get_seq_length() == PROMPT + 5
 
 
 def with_a_prefix(family, tokens=40):
