@@ -21,7 +21,8 @@ def takes_a_cache(model: PreTrainedModel) -> bool:
 
 def _keep_our_cache(model: PreTrainedModel, prepare_inputs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Follow what was meant: no cache starts anew (Phi-3 at its original length), another brings a prefix (PEFT)."""
-    given, inputs = kwargs.get(CACHE_ARGUMENT), prepare_inputs(*args, **kwargs)
+    given: Any = kwargs.get(CACHE_ARGUMENT)
+    inputs = prepare_inputs(*args, **kwargs)
     ours, chosen = our_half(given), inputs.get(CACHE_ARGUMENT)
     if ours is None or self_attention_half(chosen) is ours:
         return inputs
