@@ -65,10 +65,11 @@ def measure(launch: Launch) -> Figures:
     if metadata.target.backend == "hip":
         figures.wide_loads = len(re.findall(r"(?:global|buffer)_load_dwordx4", binary.text))
         return figures
-    sass, is_attention = cuobjdump("-sass", binary.code), metadata.name == "attention_kernel"
-    opcodes = inner_loop(sass) if is_attention else Counter(opcode for _, opcode, _ in _instructions(sass))
+    sass = cuobjdump("-sass", binary.code)
+    has_products = any(_is_product(opcode) for _, opcode, _ in _instructions(sass))  # Attention, from sm_80 on.
+    opcodes = inner_loop(sass) if has_products else Counter(opcode for _, opcode, _ in _instructions(sass))
     figures.wide_loads = sum(count for opcode, count in opcodes.items() if re.match(r"LDG.*\.128", opcode))
-    if is_attention:
+    if has_products:
         figures.instructions = round(opcodes.total() * 64 / tiling.block * metadata.num_warps / 4)
         figures.slow_conversions = sum(count for opcode, count in opcodes.items() if re.match(r"[IF]2F\b", opcode))
     return figures
@@ -77,11 +78,15 @@ def measure(launch: Launch) -> Figures:
 def inner_loop(sass: str) -> Counter[str]:
     """The opcodes of the loop that holds the matrix instructions."""
     instructions = _instructions(sass)
-    products = [address for address, opcode, _ in instructions if "MMA" in opcode and "HFMA" not in opcode]
+    products = [address for address, opcode, _ in instructions if _is_product(opcode)]
     jumps = [(re.search(r"0x(\w+)", rest), at) for at, opcode, rest in instructions if opcode.startswith("BRA")]
     loops = [(int(target[1], 16), at) for target, at in jumps if target]
     start, stop = min((loop for loop in loops if loop[0] <= products[0] <= loop[1]), key=lambda loop: loop[1] - loop[0])
     return Counter(opcode for address, opcode, _ in instructions if start <= address <= stop)
+
+
+def _is_product(opcode: str) -> bool:
+    return "MMA" in opcode and "HFMA" not in opcode
 
 
 def _instructions(sass: str) -> list[tuple[int, str, str]]:

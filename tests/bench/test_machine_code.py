@@ -18,10 +18,21 @@ def compiled(target, *cases):
 
 
 def test_every_kernel_compiles_to_lean_code():
-    kernels = compiled("sm_90", "int8:write,read,decode", "fp8/static:scatter,decode")
+    kernels = compiled("sm_90", "int8:write,read,decode,prefill", "fp8/static:scatter,decode")
     assert len({kernel["kernel"] for kernel in kernels}) == 4
     for kernel in kernels:
         assert kernel["spills"] == 0, kernel
         assert kernel["wide_loads"] > 0, kernel
         if kernel["operation"] == "decode":
             assert kernel["instructions"] <= 600, kernel
+
+
+def test_attention_compiles_for_amd():
+    [kernel] = compiled("gfx942", "fp8_fnuz:decode")
+    assert (kernel["kernel"], kernel["spills"]) == ("attention_kernel", 0)
+
+
+@pytest.mark.slow
+def test_attention_fits_a_gpu_whose_products_use_no_tensor_cores():
+    [kernel] = compiled("sm_75", "int8/static/32:decode")
+    assert 0 < kernel["shared_bytes"] <= 64 << 10 and kernel["instructions"] is None

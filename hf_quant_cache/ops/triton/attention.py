@@ -61,6 +61,14 @@ def _static_scale(h: Head, stand_ins: tl.tensor, query_heads: tl.tensor, S: tl.c
     return tl.load(h.constants + S.constants_at + 0 * query_heads if stand_ins is None else stand_ins + query_heads)
 
 
+@triton.jit
+def _query_rows(first_row: tl.tensor, head: tl.tensor, group: tl.tensor, steps: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """Whether each row exists, its query head and its step, all `[rows]`. Spare rows repeat the last one."""
+    is_row = first_row + tl.arange(0, T.rows) < group * steps
+    row = tl.minimum(first_row + tl.arange(0, T.rows), group * steps - 1)
+    return is_row, head * group + row % group, row // group
+
+
 @kernel
 def attention_kernel(
     memory: tl.tuple,
@@ -114,10 +122,7 @@ def attention_kernel(
                         write_codes(h, new_values, 0, T.chunk, L, V)
                 return
 
-    # Row `r` is step `r // group` of the group's `r % group`-th query head. Spare rows repeat the last one.
-    is_row = first_row + tl.arange(0, T.rows) < group * steps
-    row = tl.minimum(first_row + tl.arange(0, T.rows), group * steps - 1)
-    query_heads, step = head * group + row % group, row // group
+    is_row, query_heads, step = _query_rows(first_row, head, group, steps, T)
     first_position = h.length - (0 if T.has_own else steps)
     lowest = tl.maximum(origin, first_position + first_row // group - causal_window + 1)
     highest = origin + columns
@@ -149,8 +154,8 @@ def attention_kernel(
             mask_rows += query_heads.to(tl.int64) * mask_head_stride + step.to(tl.int64) * mask_step_stride
     rows = Rows(first_position + step, mask_rows, causal_window, softcap, start, stop, exact_from)
     score_unit = scale * (1.0 if T.has_softcap else LOG2_E)
-    query_rows = state_rows(query, sequence, query_heads, step)
-    q, row_scale = normalised(rotate_query(load_rows(query_rows, is_row, K), h.constants, K))
+    plain = load_rows(state_rows(query, sequence, query_heads, step), is_row, K)
+    q, row_scale = normalised(rotate_query(plain, h.constants, K))
     row_scale *= score_unit
     if not K.is_dynamic:
         row_scale *= _static_scale(h, qk_scale, query_heads, K)
@@ -164,6 +169,8 @@ def attention_kernel(
     if L.is_centred:  # noqa: SIM102
         if split == splits - 1:
             state = _add_exact_tokens(state, h, rows, q, row_scale, L, T)
+    # Kept through the loops, these would spill. A zero that the compiler cannot see makes it compute them again.
+    is_row, query_heads, step = _query_rows(first_row + tl.minimum(steps, 0), head, group, steps, T)
     if not V.is_dynamic:
         state = (state[0], state[1] * _static_scale(h, v_scale, query_heads, V)[:, None], state[2])
     if T.has_own:
@@ -171,7 +178,7 @@ def attention_kernel(
         if split == splits - 1:
             own = (keys, values, sequence, head, h.length)
             own_start, own_stop = tl.maximum(lowest, h.length), tl.minimum(highest, h.length + steps)
-            plain = load_rows(query_rows, is_row, K)
+            plain = load_rows(state_rows(query, sequence, query_heads, step), is_row, K)
             state = add_own_tokens(state, rows, plain, score_unit, own, own_start, own_stop, L, T)
 
     partials += program.to(tl.int64) * most_splits * T.state_floats

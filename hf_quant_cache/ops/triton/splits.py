@@ -53,6 +53,7 @@ def merge_splits(
     top, total, weight = state
     SPAN: tl.constexpr = total.shape[1]
     stride, is_last = tl.full((), 1, tl.int32), tl.full((), True, tl.int1)
+    first_ticket = tl.zeros((), tl.int32)  # Of a level. AMD's compiler fails on a pointer that a `while` advances.
     while is_last & (splits > 1):
         tops, totals, weights = _partial_pointers(partials, split * stride, SPAN, T)
         tl.store(tops, top, is_row)
@@ -61,14 +62,14 @@ def merge_splits(
         split //= T.fan_in
         members = tl.minimum(splits - split * T.fan_in, T.fan_in)
         tl.debug_barrier()  # All threads have stored before one of them takes the ticket.
-        is_last = tl.atomic_add(tickets + split, 1, sem="acq_rel") == members - 1
+        is_last = tl.atomic_add(tickets + first_ticket + split, 1, sem="acq_rel") == members - 1
         if is_last:
-            tl.store(tickets + split, 0)
+            tl.store(tickets + first_ticket + split, 0)
         top, total, weight = _merge(
             partials, split * T.fan_in * stride, stride, tl.where(is_last, members, 0), is_row, SPAN, T
         )
         tl.debug_barrier()  # All threads have loaded before the sum takes the first member's place.
         splits = tl.cdiv(splits, T.fan_in)
-        tickets += splits
+        first_ticket += splits
         stride *= T.fan_in
     return is_last, (top, total, weight)
