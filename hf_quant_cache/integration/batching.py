@@ -60,7 +60,7 @@ def _choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
                 stacklevel=2,
             )
         config = paged_config(model, settings) if is_ours else None
-        # transformers hands out a manager that was kept for the next session, whatever the call asks for.
+        # transformers hands out the manager that an earlier call kept, whatever this call asks for.
         if (kept := vars(model).get(_KEPT_MANAGER)) is not None and getattr(kept, "cache_config", None) != config:
             delattr(model, _KEPT_MANAGER)
         if config is None or _KEPT_MANAGER in vars(model):
