@@ -15,14 +15,14 @@ from transformers.masking_utils import sdpa_mask
 
 from ..ops.reference import float_attention
 from . import conventions, fused, steps
-from .conventions import Keywords, Scoring
+from .conventions import Attention, Keywords, Scoring
 from .eager_check import agrees_with_kernel
+from .keywords import is_read_by
 from .patch import Patch
 
 NAME = "hf_quant_cache"
 
-Attention = Callable[..., tuple[Tensor, Tensor | None]]
-Convention = Callable[[nn.Module, Tensor, int, Any, Keywords], Scoring | str]
+Convention = Callable[[Attention, nn.Module, Tensor, int, Any, Keywords], Scoring | str]
 
 
 def _fused_or_else(function: Attention, convention: Convention, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def _fused_or_else(function: Attention, convention: Convention, /, *args: Any, *
     else:
         return function(*args, **kwargs)
     if fused.is_quantized(keys, values):
-        scoring = convention(module, query, keys.shape[2], mask, keywords)
+        scoring = convention(function, module, query, keys.shape[2], mask, keywords)
         if convention is conventions.eager and not isinstance(scoring, str):
             scoring = _objection_to_skipping(function, module, query, values, mask, keywords) or scoring
         output = scoring if isinstance(scoring, str) else fused.attend(query, keys, values, scoring)
@@ -99,7 +99,8 @@ def _on_floats(
 
 def _named_or_own(eager: Attention, function: Attention, /, *args: Any, **keywords: Any) -> Any:
     """Under our name, a keyword that we do not know goes to the model's own function, with the mask that it expects."""
-    if len(args) < 4 or not conventions.unknown_keywords(keywords):
+    unknown = conventions.unknown_keywords(keywords)
+    if len(args) < 4 or not any(isinstance(keywords[name], Tensor) or is_read_by(eager, name) for name in unknown):
         return function(*args, **keywords)
     module, query, key, value = args[:4]
     mask = _explicit(module, query, key, args[4] if len(args) > 4 else keywords.pop("attention_mask", None), keywords)

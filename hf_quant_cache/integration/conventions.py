@@ -1,9 +1,11 @@
 """What the arguments of transformers' attention functions mean, in the kernel's terms.
 
-Each function here reads one convention. It gets the attention module, the query `[batch, heads, steps, dim]`, the
-number of keys, the mask and the other keywords. It returns their `Scoring`, or the reason why the kernel has none.
+Each function here reads one convention. It gets the function that would run, the attention module, the query
+`[batch, heads, steps, dim]`, the number of keys, the mask and the other keywords. It returns their `Scoring`, or the
+reason why the kernel has none.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from ..ops.arguments import NO_WINDOW
+from .keywords import is_read_by
 
 # Arguments that models pass on, and that leave the result of attention with a mask as it is.
 _WITHOUT_EFFECT = frozenset(
@@ -39,6 +42,7 @@ _NAMED = _FLASH | {"position_bias", "sinks"}
 _EAGER = _NAMED | SPARSE_INDICES
 
 Keywords = dict[str, Any]
+Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
 
 class Scoring(NamedTuple):
@@ -51,13 +55,19 @@ class Scoring(NamedTuple):
     causal_window: int = 0
 
 
-def sdpa(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
-    return _unknown(keywords, _SDPA) or _if_explicit(module, query, columns, mask, keywords)
+def sdpa(
+    function: Attention, module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords
+) -> Scoring | str:
+    known = _known(function, keywords, _SDPA)
+    return known if isinstance(known, str) else _if_explicit(module, query, columns, mask, known)
 
 
-def named(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+def named(
+    function: Attention, module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords
+) -> Scoring | str:
     """Ours: SDPA's masks, with softcap and sinks."""
-    return _unknown(keywords, _NAMED) or _if_explicit(module, query, columns, mask, keywords)
+    known = _known(None, keywords, _NAMED)
+    return known if isinstance(known, str) else _if_explicit(module, query, columns, mask, known)
 
 
 def _if_explicit(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
@@ -66,16 +76,21 @@ def _if_explicit(module: nn.Module, query: Tensor, columns: int, mask: Any, keyw
     return scoring(query, columns, mask, keywords)
 
 
-def eager(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+def eager(
+    function: Attention, module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords
+) -> Scoring | str:
     """What models' own functions usually compute."""
-    return _unknown(keywords, _EAGER) or scoring(query, columns, mask, keywords)
+    known = _known(function, keywords, _EAGER)
+    return known if isinstance(known, str) else scoring(query, columns, mask, known)
 
 
-def flash(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
+def flash(
+    function: Attention, module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords
+) -> Scoring | str:
     """The mask `[batch, keys]` tells only of padding. Causality and the window count over the real tokens."""
     steps, window = query.shape[2], keywords.get("sliding_window")
-    if reason := _unknown(keywords, _FLASH):
-        return reason
+    if isinstance(known := _known(function, keywords, _FLASH), str):
+        return known
     is_causal = _is_causal(module, keywords)
     is_plain_window = window is None or (is_causal and isinstance(window, int))
     if not is_plain_window or (mask is not None and mask.shape[1:] != (columns,)):
@@ -86,18 +101,20 @@ def flash(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: K
         is_real = query.new_ones((1, 1, 1, columns), dtype=torch.bool) if seen is None else seen
         positions = is_real.cumsum(3)
         seen = is_real & (positions > positions[..., -steps:].mT - window)
-    result = scoring(query, columns, seen, keywords)
+    result = scoring(query, columns, seen, known)
     if isinstance(result, str) or not is_causal or steps == 1:
         return result
     return result._replace(causal_window=window if window and seen is None else NO_WINDOW)
 
 
-def flex(module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
-    if reason := _unknown(keywords, _FLEX):
-        return reason
+def flex(
+    function: Attention, module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords
+) -> Scoring | str:
+    if isinstance(known := _known(function, keywords, _FLEX), str):
+        return known
     if not (mask is None or (isinstance(mask, BlockMask) and mask.shape[2] == query.shape[2])):
         return "Flex attention got something other than a block mask for its queries."
-    return scoring(query, columns, None if mask is None else _dense(mask, query), keywords)
+    return scoring(query, columns, None if mask is None else _dense(mask, query), known)
 
 
 def scoring(query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
@@ -127,15 +144,14 @@ def _is_causal(module: nn.Module, keywords: Keywords) -> bool:
     return getattr(module, "is_causal", True) if is_causal is None else is_causal
 
 
-def _unknown(keywords: Keywords, known: frozenset[str]) -> str | None:
+def _known(function: Attention | None, keywords: Keywords, known: frozenset[str]) -> Keywords | str:
+    """The keywords that count, if the function ignores all others. Ours, which is None, refuses only tensors."""
     if keywords.get("dropout"):
         return "Attention has dropout. Call `model.eval()` to turn it off."
-    names = unknown_keywords(keywords, known)
-    return (
-        f"Attention gets `{names[0]}`, which the kernel does not take under this `attn_implementation`."
-        if names
-        else None
-    )
+    for name in unknown_keywords(keywords, known):
+        if isinstance(keywords[name], Tensor) if function is None else is_read_by(function, name):
+            return f"Attention gets `{name}`, which the kernel does not take under this `attn_implementation`."
+    return {name: value for name, value in keywords.items() if name in known}
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -18,6 +19,7 @@ from hf_quant_cache import CompressedTensorsCache, integration
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
 from hf_quant_cache.integration import eager_check, forward
+from hf_quant_cache.integration.keywords import is_read_by
 
 from ..families import PROMPT, prompts, tiny_model
 from ..generation import OURS, TOLERANCE, cache_of, error_against_uncached, generate, logit_error, route_of
@@ -170,8 +172,9 @@ def test_steps_of_any_length_under_flex_attention_are_fused(steps):
     ("steps", "options", "route"),
     [
         (1, {"position_ids": torch.zeros(1, 1), "output_attentions": False}, "fused"),
-        (1, {"new_in_a_later_release": 3}, "dequantized"),
-        (1, {"s_aux": torch.zeros(4)}, "dequantized"),
+        (1, {"new_in_a_later_release": 3}, "fused"),
+        (1, {"s_aux": torch.full((4,), 9.0)}, "fused"),  # SDPA has no sinks.
+        (1, {"output_attentions": True}, "dequantized"),
         (1, {"dropout": 1e-9}, "dequantized"),
         (3, {"is_causal": False}, "fused"),
         (3, {"is_causal": True}, "dequantized"),
@@ -183,6 +186,42 @@ def test_sdpa_gets_what_the_kernel_does_not_implement(steps, options, route):
     assert route_of(cache) == route
     expected, _ = sdpa_attention_forward(module, query, cache.layers[0].keys, cache.layers[0].values, None, **options)
     torch.testing.assert_close(output, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager", NAME, "flash_attention_2"])
+def test_a_keyword_that_attention_ignores_keeps_the_kernel(attention, monkeypatch):
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", flash_in_torch)
+    model = tiny_model("Gemma 2", attn_logit_softcapping=None)
+    model.config._attn_implementation_internal = attention
+    plain, with_tokenizer = (generate(model, PADDED, steps=3, **more) for more in ({}, {"tokenizer": object()}))
+    assert route_of(cache_of(with_tokenizer)) == "fused"
+    assert torch.equal(torch.stack(plain.logits), torch.stack(with_tokenizer.logits))
+
+
+def naming(query, temperature=1, **kwargs):
+    return query
+
+
+def looking_up(query, **options):
+    return options.get("temperature", 1), options["scaling"]
+
+
+def handing_on(query, **kwargs):
+    return naming(query, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("function", "reads_any"),
+    [
+        (naming, False),
+        (looking_up, False),
+        (handing_on, True),
+        (partial(naming), True),
+        (torch.no_grad()(naming), True),
+    ],
+)
+def test_a_keyword_counts_unless_the_source_shows_that_it_is_ignored(function, reads_any):
+    assert (is_read_by(function, "temperature"), is_read_by(function, "tokenizer")) == (True, reads_any)
 
 
 def test_a_sink_for_each_query_is_fused():
