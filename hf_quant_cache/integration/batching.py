@@ -1,7 +1,6 @@
 """Lets a model's continuous batching honour `cache_implementation="quantized"`. Every other call passes through."""
 
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -10,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousMixin
 
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from .cache_request import has_kv_scheme, names_our_backend, resolve
+from .cache_request import is_ours, resolve
 from .patch import Patch
 
 _SETTINGS = ("cache_implementation", "cache_config")
@@ -46,20 +45,13 @@ def _request(model: PreTrainedModel, generation_config: GenerationConfig | None)
         next((value for source in sources if (value := getattr(source, name, None)) is not None), None)
         for name in _SETTINGS
     )
-    is_ours = implementation == "quantized" and (names_our_backend(settings) or (not settings and has_kv_scheme(model)))
-    return is_ours, settings
+    return is_ours(model, implementation, settings), settings
 
 
 def _choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
     def choose(model: PreTrainedModel, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_ours, settings = _request(model, generation_config)
-        if not is_ours and names_our_backend(settings):
-            warnings.warn(
-                'This `cache_config` has no effect without `cache_implementation="quantized"`: '
-                "the pages are not quantized.",
-                stacklevel=2,
-            )
-        config = paged_config(model, settings) if is_ours else None
+        is_quantized, settings = _request(model, generation_config)
+        config = paged_config(model, settings) if is_quantized else None
         # transformers hands out the manager that an earlier call kept, whatever this call asks for.
         if (kept := vars(model).get(_KEPT_MANAGER)) is not None and getattr(kept, "cache_config", None) != config:
             delattr(model, _KEPT_MANAGER)

@@ -27,6 +27,13 @@ def names_our_backend(cache_config: object) -> bool:
     )
 
 
+def is_ours(model: PreTrainedModel, implementation: str | None, settings: object) -> bool:
+    """Whether a call with this `cache_implementation` and `cache_config` asks for our cache."""
+    if names_our_backend(settings):
+        return implementation in (None, "quantized")
+    return implementation == "quantized" and not settings and has_kv_scheme(model)
+
+
 def has_kv_scheme(model: PreTrainedModel) -> bool:
     # Loading can delete the declaration, and the files may be out of reach. compressed-tensors' hook stays.
     return (

@@ -1,6 +1,5 @@
 """Lets `generate(cache_implementation="quantized")` build our cache. Every other call passes through."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, Ge
 from .._compat import cache_argument_of, start_recording_drafts
 from ..cache import CompressedTensorsCache
 from . import handover, second_caches
-from .cache_request import has_kv_scheme, names_our_backend, resolve
+from .cache_request import is_ours, resolve
 from .fingerprint import record_or_check
 from .fit import check_fixed_size, check_knows_the_layers, check_takes_our_cache
 from .pairs import our_half, paired
@@ -53,12 +52,6 @@ def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
         if (given is None or generation_config.is_assistant) and _is_ours(model, generation_config):
             cache = _build_cache(model, generation_config) if given is None else given
             generation_config.cache_implementation = generation_config.cache_config = None  # The call's own copy.
-        elif given is None and names_our_backend(generation_config.cache_config):
-            warnings.warn(
-                'This `cache_config` has no effect without `cache_implementation="quantized"`: '
-                "the cache is not quantized.",
-                stacklevel=2,
-            )
         if (ours := our_half(cache)) is None:
             return prepare_as_usual()
         check_knows_the_layers(model, ours)
@@ -78,10 +71,7 @@ def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_ours(model: PreTrainedModel, generation_config: GenerationConfig) -> bool:
-    settings = generation_config.cache_config
-    return generation_config.cache_implementation == "quantized" and (
-        names_our_backend(settings) or (not settings and has_kv_scheme(model))
-    )
+    return is_ours(model, generation_config.cache_implementation, generation_config.cache_config)
 
 
 def _attends_to_an_encoder(model: PreTrainedModel, model_kwargs: dict[str, Any]) -> bool:
@@ -93,7 +83,7 @@ def _attends_to_an_encoder(model: PreTrainedModel, model_kwargs: dict[str, Any])
 
 def _build_cache(model: PreTrainedModel, generation_config: GenerationConfig) -> CompressedTensorsCache:
     if generation_config.use_cache is False:
-        raise ValueError('`cache_implementation="quantized"` contradicts `use_cache=False`. Pass `use_cache=True`.')
+        raise ValueError("A quantized cache contradicts `use_cache=False`. Pass `use_cache=True`.")
     if generation_config.max_cache_len is not None:
         raise ValueError("For the quantized cache, `max_cache_len` goes inside `cache_config`.")
     check_takes_our_cache(model)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AttentionInterface, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import AttentionInterface, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_quant_cache import CompressedTensorsCache, integration
@@ -82,10 +82,9 @@ def test_layers_of_another_kind_are_refused():
         CompressedTensorsCache(Config("int8", layers=[["reference_sliding_attention", None, 1]]))
 
 
-def test_a_config_without_the_switch_warns():
-    with pytest.warns(UserWarning, match="not quantized"):
-        output = tiny_model().generate(**prompts(), cache_config=OURS, max_new_tokens=2, return_dict_in_generate=True)
-    assert type(cache_of(output)) is DynamicCache
+def test_a_config_alone_switches_the_cache_on():
+    output = tiny_model().generate(**prompts(), cache_config=OURS, max_new_tokens=2, return_dict_in_generate=True)
+    assert route_of(cache_of(output)) == "fused"
 
 
 def test_other_backends_are_left_to_transformers():

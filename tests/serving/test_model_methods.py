@@ -65,9 +65,8 @@ def test_a_kept_manager_serves_only_calls_for_its_own_format(expected):
 
 
 @needs_batching
-def test_a_config_without_the_implementation_warns(expected):
-    with pytest.warns(UserWarning, match="not quantized"):
-        assert logprobs(tiny_model().generate_batch(PROMPTS, greedy(cache_config=INT4), batching())) == expected[0]
+def test_a_config_alone_switches_the_cache_on(expected):
+    assert logprobs(tiny_model().generate_batch(PROMPTS, greedy(cache_config=INT4), batching())) == expected[1]
 
 
 @needs_batching
