@@ -53,6 +53,9 @@ class CompressedTensorsQuantizedCacheConfig:
     value_balance: Balance | None = None
 
     def __post_init__(self) -> None:
+        if self.value_dtype is None and isinstance(self.dtype, str) and "/" in self.dtype:
+            for name, side in zip(("dtype", "value_dtype"), self.dtype.split("/", 1), strict=True):
+                object.__setattr__(self, name, side)
         code_type_named(self.dtype, DYNAMIC_TYPES if self.is_dynamic else CODE_TYPES)
         if self.value_dtype == self.dtype:
             object.__setattr__(self, "value_dtype", None)
@@ -108,7 +111,7 @@ class CompressedTensorsQuantizedCacheConfig:
         """Scale each token and head by itself: no calibration, any model.
 
         `model_config` tells a cache that you build yourself which layers slide or are not attention layers.
-        `generate` finds that out by itself. `value_dtype` gives the values another width than the keys.
+        `generate` finds that out by itself. `value_dtype` gives the values another width, as "int8/int4" does.
         `layer_dtypes`, such as `{0: "int8", -1: "int8"}`, gives single layers another format.
         """
         layers = None if model_config is None else layer_specs(model_config)
@@ -187,8 +190,21 @@ class CompressedTensorsQuantizedCacheConfig:
 
     @classmethod
     def _dynamic_format(cls, name: str, model_config: PreTrainedConfig | None = None) -> Self:
-        dtype, _, value_dtype = name.partition("/")
-        return cls.dynamic(dtype, model_config, value_dtype=value_dtype or None)
+        return cls.dynamic(name, model_config)
+
+    @classmethod
+    def _coerce(cls, value: "Self | str | Mapping[str, Any]") -> Self:
+        """A config, from any of the forms in which one may be given. A format's name means dynamic scales."""
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, str):
+            return cls.dynamic(value)
+        if isinstance(value, Mapping):
+            return cls.from_dict(value)
+        raise ValueError(
+            f'A cache config must be a {cls.__name__}, its dict, or a format\'s name such as "int4". '
+            f"Got {type(value).__name__}."
+        )
 
     def _schemes(self, layer: int) -> tuple[Scheme, Scheme]:
         """The schemes of one layer's keys and values."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 
 VERSION_1 = Path(__file__).parent / "checkpoint" / "version_1"
@@ -64,3 +65,24 @@ def test_a_layer_without_scales_never_gets_a_default():
     for layer in (1, 2):
         with pytest.raises(ValueError, match=f"no scales for layer {layer}"):
             STATIC._schemes(layer)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("int4", Config("int4")),
+        ("int8/int4", Config("int8", value_dtype="int4")),
+        ({"dtype": "int8/int4"}, Config("int8", value_dtype="int4")),
+        (STATIC.to_dict(), STATIC),
+    ],
+)
+def test_a_cache_takes_a_name_or_a_dict(given, expected):
+    assert CompressedTensorsCache(given).config == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"), [("int7", "Unknown cache dtype"), ("int8/", "Unknown cache dtype"), (8, "format's name")]
+)
+def test_what_is_no_config_is_refused(given, cause):
+    with pytest.raises(ValueError, match=cause):
+        CompressedTensorsCache(given)

@@ -53,11 +53,12 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
 
     def __init__(
         self,
-        config: CompressedTensorsQuantizedCacheConfig,
+        config: CompressedTensorsQuantizedCacheConfig | str | dict[str, Any],
         max_cache_len: int | None = None,
         fused_attention: bool = True,
         offloading: bool = False,
     ) -> None:
+        config = CompressedTensorsQuantizedCacheConfig._coerce(config)
         _check_options(config, max_cache_len, fused_attention, offloading)
         Cache.__init__(self, layers=[])  # `QuantizedCache.__init__` knows only its own backends.
         self.config = config

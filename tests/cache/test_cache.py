@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from transformers import AttentionInterface, QuantizedCache
+from transformers import AttentionInterface, LlamaConfig, QuantizedCache
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
@@ -112,8 +112,8 @@ def test_states_that_cannot_be_stored(new, config, message):
 
 
 def test_a_model_config_is_not_a_cache_config():
-    with pytest.raises(ValueError, match="got dict"):
-        CompressedTensorsCache({"dtype": "int8"})
+    with pytest.raises(ValueError, match="Got LlamaConfig"):
+        CompressedTensorsCache(LlamaConfig())
     with pytest.raises(ValueError, match="another model"):
         filled(config=SLIDING).update(*states(1), 1)
 
