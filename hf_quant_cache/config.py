@@ -3,7 +3,6 @@
 import math
 import operator
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -12,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from transformers import PreTrainedConfig
 
-from .checkpoint import CheckpointFiles, protect_source, read_scheme, write_checkpoint, write_scales
-from .checkpoint.scale_files import VERSION_2_FIELDS
+from .checkpoint import CheckpointFiles, read_scheme, write_checkpoint, write_scales
+from .checkpoint.scale_files import LATER_FIELDS
 from .formats import CODE_TYPES, DYNAMIC_TYPES, LAYER_TYPES, CodeType, Scheme, code_type_named
 from .layer_specs import LayerSpec, layer_specs
 
@@ -39,6 +38,8 @@ class CompressedTensorsQuantizedCacheConfig:
     layer that stores no keys. Both are None when each token and head gets a scale of its own.
 
     `key_balance[layer][head][channel]` and `value_balance` are factors that `calibrate(strategy="balanced")` learns.
+
+    `scales_misfit` says why a checkpoint's scales do not cover what a cache receives. The cache then uses dynamic ones.
     """
 
     dtype: str
@@ -51,6 +52,7 @@ class CompressedTensorsQuantizedCacheConfig:
     layer_dtypes: LayerDtypes | None = None  # Given as a dict. A format is "int8", or "int8/int4" for keys and values.
     key_balance: Balance | None = None
     value_balance: Balance | None = None
+    scales_misfit: str | None = None
 
     def __post_init__(self) -> None:
         if self.value_dtype is None and isinstance(self.dtype, str) and "/" in self.dtype:
@@ -131,7 +133,7 @@ class CompressedTensorsQuantizedCacheConfig:
         """Plain data that `generate` accepts as its `cache_config`."""
         settings = {"backend": BACKEND} | {field.name: _as_lists(getattr(self, field.name)) for field in fields(self)}
         # Left out when unused, so that older releases can read the rest.
-        return {name: value for name, value in settings.items() if value is not None or name not in VERSION_2_FIELDS}
+        return {name: value for name, value in settings.items() if value is not None or name not in LATER_FIELDS}
 
     def save_pretrained(
         self,
@@ -157,11 +159,7 @@ class CompressedTensorsQuantizedCacheConfig:
         elif isinstance(model, str | os.PathLike):
             write_checkpoint(self.to_dict(), CheckpointFiles(model, **hub_arguments), folder, overwrite)
         else:
-            if os.path.isdir(model.name_or_path):
-                protect_source(Path(model.name_or_path), folder)
-            with tempfile.TemporaryDirectory() as saved:
-                model.save_pretrained(saved)
-                write_checkpoint(self.to_dict(), CheckpointFiles(saved), folder, overwrite)
+            write_checkpoint(self.to_dict(), model, folder, overwrite)
 
     @property
     def is_dynamic(self) -> bool:
@@ -194,13 +192,13 @@ class CompressedTensorsQuantizedCacheConfig:
 
     @classmethod
     def _coerce(cls, value: "Self | str | Mapping[str, Any]") -> Self:
-        """A config, from any of the forms in which one may be given. A format's name means dynamic scales."""
-        if isinstance(value, cls):
-            return value
+        """The config for a cache, from any form in which one may be given. A format's name means dynamic scales."""
         if isinstance(value, str):
             return cls.dynamic(value)
         if isinstance(value, Mapping):
-            return cls.from_dict(value)
+            value = cls.from_dict(value)
+        if isinstance(value, cls):
+            return cls(value.dtype, layers=value.layers) if value.scales_misfit else value
         raise ValueError(
             f'A cache config must be a {cls.__name__}, its dict, or a format\'s name such as "int4". '
             f"Got {type(value).__name__}."

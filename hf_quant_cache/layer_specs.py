@@ -1,4 +1,4 @@
-"""What a cache has to know about a model's layers before it sees their states."""
+"""What a model's config tells of its layers and its context, before a cache sees any states."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from ._compat import HAS_INDEXED_LAYERS, layer_types_and_kwargs
 
 _WINDOWED_KINDS = {"sliding_attention", "chunked_attention", "hybrid_sliding"}
 _HYBRID_KINDS = {"hybrid", "hybrid_sliding"}
+_STRETCHING_ROPES = ("yarn", "linear", "dynamic")  # The other kinds' configs give the stretched length themselves.
 _ATTENTION_KINDS = {"full_attention", "cross_attention"} | _WINDOWED_KINDS | _HYBRID_KINDS
 
 
@@ -54,6 +55,20 @@ class LayerSpec(NamedTuple):
                 "Use transformers' default cache for this model."
             )
         return DYNAMIC_LAYER_TYPE_MAPPING[self.kind]
+
+
+def context_length(model_config: PreTrainedConfig) -> int | None:
+    """How many tokens the model takes, if it says. Model cards add RoPE scaling and leave the positions as they are."""
+    config = model_config.get_text_config(decoder=True)
+    positions = getattr(config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Where it differs by layer type, as in Gemma 3, the positions have a linear factor in them already.
+    rope, unscaled = (rope["full_attention"] or {}, 0) if "full_attention" in rope else (rope, positions)
+    if rope.get("rope_type") not in _STRETCHING_ROPES:
+        return positions
+    return max(positions, int((rope.get("original_max_position_embeddings") or unscaled) * (rope.get("factor") or 1)))
 
 
 def layer_specs(model_config: PreTrainedConfig) -> tuple[LayerSpec, ...]:

@@ -34,8 +34,8 @@ def test_version_1_is_what_is_read_and_written(tmp_path):
 
 
 def test_a_later_version_is_refused(tmp_path):
-    (tmp_path / "kv_cache_config.json").write_text(json.dumps(STATIC.to_dict() | {"format_version": 3}))
-    with pytest.raises(ValueError, match="`format_version` 3"):
+    (tmp_path / "kv_cache_config.json").write_text(json.dumps(STATIC.to_dict() | {"format_version": 4}))
+    with pytest.raises(ValueError, match="`format_version` 4"):
         Config.from_pretrained(tmp_path)
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import DynamicCache, PreTrainedModel
 
+from ..checkpoint.weight_scales import check_weights
 from ..config import CompressedTensorsQuantizedCacheConfig
 from ..formats import CODE_TYPES, DYNAMIC_TYPES, code_type_named
 from ..layer_specs import layer_specs
@@ -59,6 +60,7 @@ def calibrate(
         check_balanceable(code_type)
         max_tokens = SAMPLED_TOKENS if max_tokens is None else max_tokens
     check_positive(max_length=max_length, max_tokens=max_tokens)
+    check_weights(model)
     histograms: Histograms = {}
     with measuring(model):
         length = window_length(model, max_length)

@@ -33,7 +33,7 @@ class Export:
         if (config := source.json(MODEL_CONFIG)) is None:
             raise ValueError(f"Cannot find {MODEL_CONFIG} in {source.source}.")
         self._config = config
-        self._quantization = _existing_quantization(config, source.source)
+        self._quantization = _existing_quantization(config, source)
         self._shapes = read_geometry(source, config).shapes
         hooked = attention_modules(source.weight_map, _HOOKED_WEIGHTS)
         self._modules = hooked or attention_modules(source.weight_map, _OTHER_WEIGHTS)
@@ -51,6 +51,8 @@ class Export:
         check_exportable(fields["dtype"])
         if fields["key_scales"] is None:
             raise ValueError("A dynamic config has no scales to put in a checkpoint. It works with the model as it is.")
+        if misfit := fields.get("scales_misfit"):
+            raise ValueError(f"These scales would clip in a checkpoint of this layout: {misfit}. Calibrate the model.")
         layers = [layer for layer, shape in enumerate(self._shapes) if shape]
         if [layer for layer, row in enumerate(fields["key_scales"]) if row] != layers:
             raise ValueError(f"These scales were made for another model: this one has {len(layers)} attention layers.")
@@ -99,9 +101,14 @@ class Export:
         return config | {"quantization_config": section | OWN_SIGNATURE}
 
 
-def _existing_quantization(config: dict[str, Any], source: str) -> dict[str, Any]:
+def _existing_quantization(config: dict[str, Any], files: CheckpointFiles) -> dict[str, Any]:
     section = config.get("quantization_config") or text_section(config).get("quantization_config") or {}
-    if config.get("compression_config") or (section and section.get("quant_method") != LLM_COMPRESSOR.quant_method):
+    if section:
+        is_foreign = not isinstance(section, dict) or section.get("quant_method") != LLM_COMPRESSOR.quant_method
+    else:  # ModelOpt may declare its weights in a file of its own.
+        is_foreign = any(name.endswith(".weight_scale") for name in files.weight_map)
+    source = files.source
+    if is_foreign or config.get("compression_config"):
         raise ValueError(f"{source} is quantized in a format that cannot declare these scales. {_SCALES_ALONE}")
     if attention_group(section) or key_rotation(section):
         raise ValueError(

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, is_offline_mode, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, httpx
 from torch import Tensor
 
@@ -32,6 +32,8 @@ class _RangesUnsupportedError(Exception):
 
 
 class CheckpointFiles:
+    """`shards` names the files of weights, where those are known. With `is_hub_id`, no folder is taken for `source`."""
+
     def __init__(
         self,
         source: str | os.PathLike[str],
@@ -42,8 +44,10 @@ class CheckpointFiles:
         local_files_only: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
         force_download: bool = False,
+        shards: list[str] | None = None,
+        is_hub_id: bool = False,
     ) -> None:
-        self.source = os.fspath(source)
+        self.source, self.shards = os.fspath(source), shards
         local = Path(self.source).expanduser()
         self.named_file = None  # Set where the source is a file of scales, and not its folder.
         if os.path.isfile(local) and local.name in (OWN_FILE, VLLM_FILE):
@@ -51,7 +55,7 @@ class CheckpointFiles:
         if not self.source or os.path.isfile(local):
             raise ValueError(f"{self.source!r} is not a folder. Pass the checkpoint's folder, or a hub id.")
         self._subfolder = subfolder or ""
-        self.folder = local / self._subfolder if local.is_dir() else None
+        self.folder = local / self._subfolder if not is_hub_id and (local.is_dir() or shards) else None
         self._hub: dict[str, Any] = {
             "revision": revision,
             "token": token,
@@ -64,6 +68,15 @@ class CheckpointFiles:
     @property
     def hub_arguments(self) -> dict[str, Any]:
         return self._hub | {"subfolder": self._subfolder}
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether a file that seems absent may only be missing from the hub's cache."""
+        return self.folder is None and self._hub["local_files_only"]
+
+    def pin_to_cached_commit(self) -> bool:
+        """Whether the model's config is on this machine. Later files then come from its commit."""
+        return self._path(MODEL_CONFIG, local_files_only=True) is not None
 
     def json(self, name: str, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
         """The object in a JSON file, or None if there is no such file."""
@@ -89,6 +102,8 @@ class CheckpointFiles:
     @cached_property
     def weight_map(self) -> dict[str, str]:
         """The file that holds each tensor."""
+        if self.shards is not None:
+            return {name: shard for shard in self.shards for name in self.open(shard).names}
         if self.index is None:
             shards = [WEIGHTS]
             if self.folder is not None and not (self.folder / WEIGHTS).is_file():
@@ -133,12 +148,16 @@ class CheckpointFiles:
             snapshot_download(self.source, allow_patterns=allowed, **self._hub)
         return config.parent
 
-    def _open_on_disk(self, shard: str) -> SafetensorsFile:
-        if (path := self._path(shard)) is None:
+    def shard_path(self, shard: str) -> Path:
+        if not shard.endswith(".safetensors") or (path := self._path(shard)) is None:
             raise ValueError(
                 f"Cannot find {shard} in {self.source}. Only safetensors files are read, never pickled ones: "
                 "check the connection, complete the download, or save the model again with transformers."
             )
+        return path
+
+    def _open_on_disk(self, shard: str) -> SafetensorsFile:
+        path = self.shard_path(shard)
         return SafetensorsFile(RangedFile(str(path), path.stat().st_size, partial(_read_local, path)))
 
     def _open_remotely(self, shard: str) -> SafetensorsFile | None:
@@ -159,9 +178,12 @@ class CheckpointFiles:
 
     def _path(self, name: str, **overrides: Any) -> Path | None:
         if self.folder is not None:
-            return self.folder / name if (self.folder / name).is_file() else None
+            return self.folder / name if _is_file_or_broken_link(self.folder / name) else None
         try:
             path = Path(hf_hub_download(self.source, name, **self.hub_arguments | overrides))
+        except LocalEntryNotFoundError as error:
+            self._check_absent(name, error.__cause__)
+            return None
         except EntryNotFoundError:
             return None
         except (HFValidationError, HfHubHTTPError) as error:
@@ -172,6 +194,22 @@ class CheckpointFiles:
         # The path is `snapshots/COMMIT/subfolder/name`. Further files come from that commit, even if a branch moves.
         self._hub["revision"] = path.parts[-1 - len(PurePosixPath(self._subfolder, name).parts)]
         return path
+
+    def _check_absent(self, name: str, cause: BaseException | None) -> None:
+        """The client reports all that can go wrong as a file that is not cached. Offline, there is no cause."""
+        if cause is None or (isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404):
+            return  # A mirror's 404 lacks the header by which the client knows a missing file.
+        if isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout) and self.pin_to_cached_commit():
+            self._hub["local_files_only"] = True  # Without a network, transformers goes on from the cache too.
+            return
+        raise ValueError(
+            f"The hub did not say whether {self.source} has a {name} ({cause}). Check the connection and try again, "
+            "or set HF_HUB_OFFLINE=1 to go by the cached files."
+        ) from cause
+
+
+def _is_file_or_broken_link(path: Path) -> bool:
+    return os.path.lexists(path) and not path.is_dir()
 
 
 def _read_local(path: Path, start: int, stop: int) -> bytes:

@@ -42,10 +42,15 @@ class Producer:
     quant_method: str | None
     declaration: Callable[[Section], Declaration | None]
     layouts: tuple[Layout, ...]  # The first one that the checkpoint has tensors for applies.
+    may_omit_scales: bool = False  # Whether it declares a static scheme for a mere cast too.
 
 
 _DTYPES_BY_TYPE_AND_BITS = {("int", 8): "int8", ("float", 8): "fp8", ("float", 4): "NVFP4"}
 _QUARK_DTYPES = {"fp8_e4m3": "fp8", "fp4": "NVFP4"}
+
+
+def declared_dtype(kind: str, bits: int) -> str:
+    return _DTYPES_BY_TYPE_AND_BITS.get((kind, bits), f"{kind}{bits}")
 
 
 def attention_group(section: Section) -> Section | None:
@@ -78,7 +83,7 @@ def _compressed_tensors(section: Section) -> Declaration | None:
         return None
     kind, bits = str(scheme.get("type", "int")).lower(), scheme.get("num_bits", 8)
     return Declaration(
-        _DTYPES_BY_TYPE_AND_BITS.get((kind, bits), f"{kind}{bits}"),
+        declared_dtype(kind, bits),
         str(scheme.get("strategy") or ("group" if scheme.get("group_size") else "tensor")).lower(),
         bool(scheme.get("symmetric", True)),
         bool(scheme.get("dynamic")),
@@ -147,8 +152,8 @@ PRODUCERS = (
     Producer("AutoFP8", "quantization_config", "fp8", _autofp8, _OUTPUT_LAYOUTS),
     Producer("AMD Quark", "quantization_config", "quark", _quark, _OUTPUT_LAYOUTS),
     # The file comes first: only it tells NVFP4 from FP8.
-    Producer("NVIDIA ModelOpt", MODELOPT_CONFIG, None, _modelopt, _CURRENT_LAYOUTS),
-    Producer("NVIDIA ModelOpt", "quantization_config", "modelopt", _modelopt, _CURRENT_LAYOUTS),
+    Producer("NVIDIA ModelOpt", MODELOPT_CONFIG, None, _modelopt, _CURRENT_LAYOUTS, may_omit_scales=True),
+    Producer("NVIDIA ModelOpt", "quantization_config", "modelopt", _modelopt, _CURRENT_LAYOUTS, may_omit_scales=True),
 )
 
 

@@ -19,11 +19,13 @@ _WAY_OUT = (
     "Make new scales with `hf-quant-cache calibrate`, "
     "or use `CompressedTensorsQuantizedCacheConfig.dynamic()`, which needs none."
 )
-_BEFORE_ROPE = (
-    "These key scales were measured before RoPE, and the cache receives keys after it, so more values may clip. "
-    "`hf-quant-cache evaluate` shows how many, and `hf-quant-cache calibrate` makes scales that fit."
-)
+_BEFORE_ROPE = "they were measured before RoPE, and the cache receives keys after it"
+_NEED_A_BIAS = "they are for keys and values less a bias (`k_bias`, `v_bias`), which this cache does not subtract"
 _SIDES = {"k": "key", "v": "value"}
+
+
+class NoSchemeError(ValueError):
+    """The files are in order, and say nothing of a KV cache."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +39,21 @@ class StoredScheme:
 def read_scheme(files: CheckpointFiles, trust_remote_code: bool = False) -> StoredScheme:
     config = files.json(MODEL_CONFIG)
     if files.named_file != VLLM_FILE and (own := files.json(OWN_FILE)) is not None:
-        return StoredScheme(f"hf-quant-cache ({OWN_FILE})", own_file_fields(own))
+        fields = own_file_fields(own)
+        return StoredScheme(f"hf-quant-cache ({OWN_FILE})", fields, warning=_misfit_warning(fields))
     if files.named_file is None and config is not None and (found := declared_scheme(files, config)):
-        _refuse_unsupported(found[1], files.source)
+        refuse_unsupported(found[1], files.source)
         return _read_declared(files, *found, read_geometry(files, config, trust_remote_code))
     if (vllm := files.json(VLLM_FILE)) is not None:
         geometry = None if config is None else read_geometry(files, config, trust_remote_code)
         return StoredScheme(f"vLLM ({VLLM_FILE})", vllm_file_fields(vllm, geometry))
     if config is None:
-        raise ValueError(
+        raise NoSchemeError(
             f"Found neither {MODEL_CONFIG} nor {OWN_FILE} in {files.source}. "
             "Check the path or the hub id, the subfolder and, for files that are not cached, the connection."
         )
-    raise ValueError(f"{files.source} has no KV cache scheme (`kv_cache_scheme`, `k_scale`, `v_scale`). {_WAY_OUT}")
+    among = " among its cached files, and the hub was not reached" if files.is_offline else ""
+    raise NoSchemeError(f"{files.source} has no KV cache scheme (`kv_cache_scheme`, `k_scale`){among}. {_WAY_OUT}")
 
 
 def declared_scheme(files: CheckpointFiles, config: dict[str, Any]) -> tuple[Producer, Declaration] | None:
@@ -75,24 +79,7 @@ def loaded_declaration(model_config: PreTrainedConfig) -> Declaration | None:
     return found[1] if (found := find_declaration(section_named)) else None
 
 
-def declares_kv_scheme(model_config: PreTrainedConfig) -> bool:
-    """Whether a loaded model's checkpoint declares a KV scheme, be it one that we can honour or not."""
-    if loaded_declaration(model_config):
-        return True
-    # Loading with `dequantize=True` deletes the declaration, and transformers 5.17 loads every checkpoint with plain
-    # weights that way. The files that the model came from still have it.
-    try:
-        revision = getattr(model_config, "_commit_hash", None)
-        files = CheckpointFiles(model_config.name_or_path, revision=revision, local_files_only=True)
-        config = files.json(MODEL_CONFIG)
-    except ValueError:  # The model was not loaded from files, or they have gone.
-        return False
-    if files.folder is not None and any((files.folder / name).is_file() for name in (OWN_FILE, VLLM_FILE)):
-        return True
-    return config is not None and declared_scheme(files, config) is not None
-
-
-def _refuse_unsupported(declaration: Declaration, source: str) -> None:
+def refuse_unsupported(declaration: Declaration, source: str) -> None:
     if declaration.rotation:
         cause = f"rotated keys (`transform_config`: {declaration.rotation}), a rotation that transformers never applies"
     elif declaration.dtype not in CODE_TYPES:
@@ -110,7 +97,14 @@ def _read_declared(
     fields: dict[str, Any] = {"dtype": declaration.dtype, "layers": geometry.layers}
     if declaration.dynamic:
         return StoredScheme(producer.name, fields, declaration, _dynamic_difference(declaration, geometry))
-    layout, modules = _find_layout(files, producer)
+    if (found := _find_layout(files, producer)) is None:
+        if not producer.may_omit_scales:
+            raise ValueError(
+                f"{files.source} declares static KV scales but has no `k_scale` or `v_scale` tensor. {_WAY_OUT}"
+            )
+        warning = f"The checkpoint casts its cache to {declaration.dtype} without scales, so it gets dynamic ones."
+        return StoredScheme(producer.name, fields, declaration, warning)
+    layout, modules = found
     for side, word in _SIDES.items():
         scales = _read_rows(files, modules, layout.scale.format(side), declaration, geometry)
         for name, row in scales:
@@ -121,16 +115,29 @@ def _read_declared(
             member = layout.zero_point.format(side)
             zero_points = _read_rows(files, modules, member, declaration, geometry, layout.omits_zeros)
             fields[f"{word}_zero_points"] = [row for _, row in zero_points]
-    before_rope = layout.before_rope and not declaration.after_rope
-    return StoredScheme(producer.name, fields, declaration, _BEFORE_ROPE if before_rope else None)
+    biases = (layout.scale.replace("_scale", "_bias").format(side) for side in _SIDES)
+    if any(f"{module}.{bias}" in files.weight_map for bias in biases for module in modules.values()):
+        fields["scales_misfit"] = _NEED_A_BIAS
+    elif layout.before_rope and not declaration.after_rope:
+        fields["scales_misfit"] = _BEFORE_ROPE
+    return StoredScheme(producer.name, fields, declaration, _misfit_warning(fields))
 
 
-def _find_layout(files: CheckpointFiles, producer: Producer) -> tuple[Layout, dict[int, str]]:
+def _misfit_warning(fields: dict[str, Any]) -> str | None:
+    if not (reason := fields.get("scales_misfit")):
+        return None
+    return (
+        f"These scales could clip: {reason}. A cache uses dynamic {fields.get('dtype')} scales in their place. "
+        "`hf-quant-cache calibrate` makes static ones that fit."
+    )
+
+
+def _find_layout(files: CheckpointFiles, producer: Producer) -> tuple[Layout, dict[int, str]] | None:
     for layout in producer.layouts:
         member = "|".join(re.escape(layout.scale.format(side)) for side in _SIDES)
         if modules := attention_modules(files.weight_map, member):
             return layout, modules
-    raise ValueError(f"{files.source} declares static KV scales but has no `k_scale` or `v_scale` tensor. {_WAY_OUT}")
+    return None
 
 
 def _read_rows(

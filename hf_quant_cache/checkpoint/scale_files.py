@@ -6,18 +6,19 @@ from typing import Any
 from .files import OWN_FILE, VLLM_FILE
 from .geometry import Geometry
 
-FORMAT_VERSION = 2
-VERSION_2_FIELDS = ("layer_dtypes", "key_balance", "value_balance")  # A file without them is written as version 1.
+FORMAT_VERSION = 3
+# The version that brought each field. A file has the lowest version that can hold it.
+LATER_FIELDS = {"layer_dtypes": 2, "key_balance": 2, "value_balance": 2, "scales_misfit": 3}
 
 _VLLM_DTYPES = {"float8_e4m3fn": "fp8", "fp8": "fp8", "fp8_e4m3": "fp8", "float8_e5m2": "fp8_e5m2"}
 
 
 def own_file_content(fields: dict[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION if fields.keys() & VERSION_2_FIELDS else 1} | fields
+    return {"format_version": max(LATER_FIELDS.get(name, 1) for name in fields)} | fields
 
 
 def own_file_fields(content: dict[str, Any]) -> dict[str, Any]:
-    if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
+    if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"{OWN_FILE} has `format_version` {version!r}, and this release reads up to version {FORMAT_VERSION}. "
             "Upgrade hf-quant-cache, or calibrate again."

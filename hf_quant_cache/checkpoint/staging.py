@@ -17,6 +17,7 @@ from .files import MODEL_CONFIG
 
 _ANY_SCRATCH = ".staging-"  # Those of older releases can hold a user's files, so they are ignored and left.
 _SCRATCH = f"{_ANY_SCRATCH}hf-quant-cache-"
+_LOCK = "lock"
 
 
 def is_empty(folder: Path) -> bool:
@@ -29,9 +30,11 @@ def check_writable(target: Path, overwrite: bool) -> None:
     nearest = next(folder for folder in (*inside, *target.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"Cannot write {target}: {nearest} is not a folder that you may write to.")
-    for scratch in nearest.glob(f"{_SCRATCH}*"):
-        # A live writer holds the lock, and makes `old` only after taking it.
-        if os.path.isdir(scratch / "old") and not scratch.is_symlink():
+    # A write that was killed before its folder existed left its scratch folder further up.
+    for scratch in (each for folder in (nearest, nearest.absolute().parent) for each in folder.glob(f"{_SCRATCH}*")):
+        # A live writer holds the lock, and adds to its folder only after taking it.
+        is_ours = os.access(scratch, os.R_OK | os.W_OK) and not scratch.is_symlink()
+        if is_ours and any(path.name != _LOCK for path in scratch.glob("*")):
             with suppress(Timeout), _settling(scratch):
                 pass
     if not overwrite and os.path.lexists(target) and not (target.is_dir() and is_empty(target)):
@@ -42,7 +45,8 @@ def check_writable(target: Path, overwrite: bool) -> None:
 def staged(target: Path, overwrite: bool, stale: Iterable[str] = ()) -> Iterator[Path]:
     """Yields a path at which to build a file or a folder, which becomes `target` if the block succeeds.
 
-    A folder that exists keeps all its files but those of the same names and those that match a `stale` pattern.
+    A folder that exists keeps all its files but those of the same names and the `stale` ones, which are read after the
+    block. Other paths beside the one yielded are for working files.
     """
     check_writable(target, overwrite)
     # An existing folder stays and its contents change: it may be a mount point, or someone's working folder.
@@ -51,7 +55,6 @@ def staged(target: Path, overwrite: bool, stale: Iterable[str] = ()) -> Iterator
     scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=target if is_folder else target.parent))
     with _settling(scratch):
         new, old = scratch / f"new{target.suffix}", scratch / "old"
-        old.mkdir()
         yield new
         check_writable(target, overwrite)
         if not is_folder:
@@ -60,7 +63,7 @@ def staged(target: Path, overwrite: bool, stale: Iterable[str] = ()) -> Iterator
         names = _files_in(new)
         for name in names:
             _check_replaceable(target, name)
-        names += [path.relative_to(target) for pattern in stale for path in target.glob(pattern) if not path.is_dir()]
+        names += map(Path, stale)
         # Without its config nothing loads the folder, so that is the first file to leave and the last to arrive.
         for name in sorted(set(names), key=lambda name: name != Path(MODEL_CONFIG)):
             if os.path.lexists(target / name):
@@ -70,7 +73,7 @@ def staged(target: Path, overwrite: bool, stale: Iterable[str] = ()) -> Iterator
 
 @contextmanager
 def _settling(scratch: Path) -> Iterator[None]:
-    with FileLock(scratch / "lock", blocking=False):
+    with FileLock(scratch / _LOCK, blocking=False):
         try:
             yield
         finally:
@@ -84,6 +87,7 @@ def _settle(scratch: Path) -> None:
     for name in sorted(_files_in(kept), key=lambda name: name == Path(MODEL_CONFIG)):
         if not os.path.lexists(scratch.parent / name):  # Someone may have put a file there since.
             _move(kept / name, scratch.parent / name)
+    shutil.rmtree(scratch / "old", ignore_errors=True)  # Before `ready`, without which its files would move back.
     shutil.rmtree(scratch, ignore_errors=True)  # Windows keeps the lock file until it is released.
 
 

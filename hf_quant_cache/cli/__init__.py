@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..integration.loading import mending_weights
 from . import bench, calibrate, doctor, evaluate, generate, inspect, lm_eval, serve
 from .terminal import plain_output
 
@@ -26,19 +27,33 @@ COMMANDS: dict[str, ModuleType] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with plain_output():
+    with plain_output(), mending_weights():
         try:
             arguments = _parse(argv)
             COMMANDS[arguments.command].run(arguments)
         except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError) as error:
-            print(f"hf-quant-cache: {' '.join(str(error).split())}", file=sys.stderr)
-            return 1
+            return _fail(str(error))
         except KeyboardInterrupt:
             return 130
-        except Exception:  # The interpreter would print it with its escape codes.
-            traceback.print_exc()
+        except Exception as error:
+            if source := _files_being_loaded(error):
+                return _fail(
+                    f"Cannot load {source}. Check its config.json and other files: {type(error).__name__}: {error}"
+                )
+            traceback.print_exc()  # The interpreter would print it with its escape codes.
             return 1
     return 0
+
+
+def _fail(message: str) -> int:
+    print(f"hf-quant-cache: {' '.join(message.split())}", file=sys.stderr)
+    return 1
+
+
+def _files_being_loaded(error: Exception) -> object:
+    """transformers raises whatever a bad file makes it run into, whichever library asked it to load that."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "from_pretrained")
+    return next(filter(None, (frame.f_locals.get("pretrained_model_name_or_path") for frame in frames)), None)
 
 
 class _Version(argparse.Action):

@@ -10,4 +10,4 @@ def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--dtype", choices=DYNAMIC_FORMATS, help="of the cache (default: the checkpoint's scheme, else dynamic int8)"
     )
-    group.add_argument("--cache-config", metavar="FOLDER", help="a folder or hub id with a saved cache config")
+    group.add_argument("--cache-config", metavar="FOLDER", help="a folder or hub id with a saved config, or a format")

@@ -4,12 +4,15 @@ import argparse
 import sys
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from ..calibration import METHODS, STRATEGIES, calibrate
 from ..calibration.balancing import check_balanceable
 from ..checkpoint import CheckpointFiles, read_scheme
 from ..checkpoint.export import Export, check_exportable
+from ..checkpoint.origin import holds_weights_of, source_files
 from ..checkpoint.vllm import vllm_caveat
-from ..checkpoint.writing import check_destination
+from ..checkpoint.writing import check_destination, write_checkpoint
 from ..formats import CODE_TYPES, DYNAMIC_TYPES, code_type_named
 from .models import add_model_arguments, load_model_and_tokenizer
 from .text_arguments import add_text_arguments, texts_from
@@ -45,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.output = arguments.output.expanduser()
     # Refuse what can be refused before the slow part.
     if is_balanced := arguments.strategy == "balanced":
         check_balanceable(DYNAMIC_TYPES[arguments.dtype])
@@ -57,9 +61,13 @@ def run(arguments: argparse.Namespace) -> None:
         check_exportable(arguments.dtype)
         Export(source)
     texts = texts_from(arguments)
+    model, tokenizer = load_model_and_tokenizer(arguments)
+    if arguments.scales_only:
+        _check_not_beside_other_weights(model, arguments.output)
 
     config = calibrate(
-        *load_model_and_tokenizer(arguments),
+        model,
+        tokenizer,
         texts,
         arguments.dtype,
         arguments.strategy,
@@ -68,9 +76,19 @@ def run(arguments: argparse.Namespace) -> None:
         max_length=arguments.max_length,
         max_tokens=arguments.max_tokens or (None if texts is None or is_balanced else MAX_TOKENS),
     )
-    model = None if arguments.scales_only else arguments.model
-    config.save_pretrained(arguments.output, model, overwrite=arguments.overwrite, revision=arguments.revision)
+    if arguments.scales_only:
+        config.save_pretrained(arguments.output, overwrite=arguments.overwrite)
+    elif (loaded := source_files(model)) is not None:  # Not by name: a branch may have moved meanwhile.
+        write_checkpoint(config.to_dict(), loaded, arguments.output, arguments.overwrite)
+    else:
+        raise ValueError(f"The weights in {arguments.model} changed while they were calibrated. Calibrate again.")
     what = "settings" if is_balanced else "scales" if arguments.scales_only else "scales and the model's weights"
     print(f"Wrote {arguments.dtype} {what} to {arguments.output}")
     if caveat := vllm_caveat(read_scheme(CheckpointFiles(arguments.output)).declaration):
         print(caveat, file=sys.stderr)
+
+
+def _check_not_beside_other_weights(model: PreTrainedModel, folder: Path) -> None:
+    """Scales that lie beside a model are taken for its own."""
+    if any(folder.glob("model*.safetensors")) and not holds_weights_of(model, CheckpointFiles(folder)):
+        raise ValueError(f"{folder} holds another model, which would get these scales. Choose another folder.")

@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
-from ..checkpoint import declares_kv_scheme
 from ..checkpoint.staging import check_writable, staged
 from ..config import DYNAMIC_FORMATS
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation import evaluate
 from ..evaluation.peers import PEERS
+from ..integration.model_scheme import checkpoint_config
+from ..named_formats import is_format_name
 from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
 from .models import add_model_arguments, load_model_and_tokenizer, positive_int
 from .text_arguments import add_text_arguments, texts_from
@@ -48,8 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     assert texts is not None  # The parser requires them.
     model, tokenizer = load_model_and_tokenizer(arguments)
     quantize_linears_if_asked(model, arguments)
-    if not arguments.config and declares_kv_scheme(model.config):
-        configs = {"checkpoint": Config.from_pretrained(arguments.model, revision=arguments.revision)} | configs
+    if not arguments.config and (own := checkpoint_config(model)):
+        configs = {"checkpoint": own} | configs
 
     max_tokens = arguments.max_tokens or MAX_TOKENS
     report = evaluate(
@@ -70,10 +71,9 @@ def run(arguments: argparse.Namespace) -> None:
 def _named_config(name: str, arguments: argparse.Namespace) -> tuple[str, Config | str]:
     if name in PEERS:
         return name, name
-    if name in DYNAMIC_FORMATS:
-        return f"{name} dynamic", Config._dynamic_format(name)
-    config = Config.from_pretrained(name, revision=arguments.revision if name == arguments.model else None)
-    return name, config
+    if is_format_name(name):
+        return f"{name} dynamic", name
+    return name, Config.from_pretrained(name, revision=arguments.revision if name == arguments.model else None)
 
 
 def _check_plot(file: Path, overwrite: bool) -> None:

@@ -1,14 +1,19 @@
 """The arguments and the loading that the commands which run a model share."""
 
 import argparse
+import re
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ..checkpoint import CheckpointFiles
+from ..layer_specs import context_length
 
 MODEL_DTYPES = ("auto", "float32", "bfloat16", "float16")
+# transformers checks the types of a model's own fields, but reads these whether the model declares them or not.
+_UNCHECKED_FIELDS = ("sliding_window", "attention_chunk_size", "max_position_embeddings", "rope_parameters")
+_NUMBER_NAME = re.compile(r"window|size|embeddings|factor|theta|beta|scale")
 
 
 def positive_int(text: str) -> int:
@@ -47,7 +52,7 @@ def load_model_and_tokenizer(arguments: argparse.Namespace) -> tuple[PreTrainedM
 
 
 def load_model(arguments: argparse.Namespace) -> PreTrainedModel:
-    CheckpointFiles(arguments.model).check_local_weights()
+    _checked_config(arguments)
     # Most processors have no 16-bit matrix instructions.
     dtype = arguments.model_dtype or ("float32" if arguments.device.type == "cpu" else "auto")
     hub = _hub_arguments(arguments)
@@ -57,10 +62,24 @@ def load_model(arguments: argparse.Namespace) -> PreTrainedModel:
 
 def load_tokenizer_and_context_length(arguments: argparse.Namespace) -> tuple[Any, int | None]:
     """Enough to refuse a prompt before the weights are fetched."""
+    positions = context_length(_checked_config(arguments))
+    return AutoTokenizer.from_pretrained(arguments.model, **_hub_arguments(arguments)), positions
+
+
+def _checked_config(arguments: argparse.Namespace) -> PreTrainedConfig:
     CheckpointFiles(arguments.model).check_local_weights()
-    hub = _hub_arguments(arguments)
-    config = AutoConfig.from_pretrained(arguments.model, **hub).get_text_config()
-    return AutoTokenizer.from_pretrained(arguments.model, **hub), getattr(config, "max_position_embeddings", None)
+    config = AutoConfig.from_pretrained(arguments.model, **_hub_arguments(arguments))
+    text_config = config.get_text_config(decoder=True)
+    _check_numbers({name: getattr(text_config, name, None) for name in _UNCHECKED_FIELDS})
+    return config
+
+
+def _check_numbers(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _check_numbers(value)
+        elif isinstance(value, str) and _NUMBER_NAME.search(name):
+            raise ValueError(f"`{name}` in the model's config.json must be a number, not the text {value!r}.")
 
 
 def _hub_arguments(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 MAX_DOCUMENT_CHARACTERS = 2**24
 _CHARACTERS_PER_TOKEN = 16  # Far more than any prose has.
 
@@ -29,6 +31,10 @@ def read_document(path: Path) -> str:
 
 def build_prompt(tokenizer: Any, question: str, document: str | None, positions: int | None) -> Prompt:
     """Refuses one that leaves a model with this many positions no room to answer."""
+    try:
+        question.encode()
+    except UnicodeEncodeError as error:  # Python keeps an argument's undecodable bytes as halves of characters.
+        raise ValueError(f"The prompt is not UTF-8 text, at character {error.start + 1}.") from error
     if document is None:
         tokens = _encode(tokenizer, question)
         if positions is not None and len(tokens) >= positions:
@@ -60,4 +66,7 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
         return tokenizer(text, verbose=False)["input_ids"]
     messages = [{"role": "user", "content": text}]
     quiet = {"verbose": False}  # The length is checked here.
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenizer_kwargs=quiet)["input_ids"]
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenizer_kwargs=quiet)["input_ids"]
+    except (TemplateError, TypeError) as error:
+        raise ValueError(f"The model's chat template refuses the prompt: {error}") from error

@@ -10,8 +10,10 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from ..cache import CompressedTensorsCache
+from ..checkpoint.weight_scales import check_weights
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration.cache_request import resolve
+from ..named_formats import is_format_name
 from ..texts import (
     Feed,
     Texts,
@@ -35,7 +37,7 @@ _STEP_TOKENS_WITH_EXACT_TOKENS = 4
 _BATCH_TOKENS, _BATCH_WINDOWS = 4096, 8
 
 Format = Config | str | None
-Configs = Mapping[str, Format] | Iterable[Format] | Config | str
+Configs = Mapping[str, Any] | Iterable[Format | Mapping[str, Any]] | Config | str
 
 
 def evaluate(
@@ -54,8 +56,8 @@ def evaluate(
 
     Args:
         texts: strings, chats (lists of messages) or data set rows, or the path of a `.txt` or `.jsonl` file.
-        configs: a list of configs, or a dict that names them. None stands for another unquantized cache, and a name
-            such as "rotated-q8_0" for a simulation of another project's format.
+        configs: a list of configs or formats' names, or a dict that names them. None stands for another unquantized
+            cache, and a name such as "rotated-q8_0" for a simulation of another project's format.
         column: the column of a row that holds its text. By default "text", else "messages".
         max_length: a longer text is read as several windows of this many tokens.
         max_tokens: stop after this many tokens. By default all of `texts` is read.
@@ -63,6 +65,7 @@ def evaluate(
         progress: show a progress bar.
     """
     check_positive(max_length=max_length, max_tokens=max_tokens, prompt_length=prompt_length)
+    check_weights(model)
     with measuring(model):
         length = window_length(model, max_length)
         windows = token_windows(read_texts(texts, column), tokenizer, length, max_tokens)
@@ -110,7 +113,7 @@ class _Trial:
             own = _CountingSimulatedCache(self._counts, self._format, config=self._model.config)
             return feed.complete(own, SimulatedCache(self._format))
         # As in `generate`, static scales describe self-attention only.
-        cross_attention = CompressedTensorsCache(Config._dynamic_format(self._format._format))
+        cross_attention = CompressedTensorsCache(self._format._format)
         cross_attention._is_cross_attention = True
         return feed.complete(_CountingQuantizedCache(self._counts, self._format), cross_attention)
 
@@ -166,14 +169,17 @@ def _holds_whole_prompt(cache: Cache) -> bool:
 
 
 def _named(configs: Configs) -> dict[str, Format]:
-    if not isinstance(configs, Iterable) or isinstance(configs, str):
-        configs = [configs]
-    pairs = list(configs.items() if isinstance(configs, Mapping) else ((None, config) for config in configs))
+    is_one_dict = isinstance(configs, Mapping) and is_format_name(configs.get("dtype"))
+    given: Any = [configs] if is_one_dict or isinstance(configs, str) or not isinstance(configs, Iterable) else configs
+    pairs = list(given.items() if isinstance(given, Mapping) else ((None, config) for config in given))
     named: dict[str, Format] = {}
     for given_name, config in pairs:
-        if not (config in PEERS if isinstance(config, str) else isinstance(config, Config | None)):
+        if isinstance(config, Config | Mapping) or is_format_name(config):
+            config = Config._coerce(config)
+        elif config is not None and not (isinstance(config, str) and config in PEERS):
             raise ValueError(
-                f"`configs` must hold {Config.__name__} objects, None or one of {', '.join(PEERS)}; got {config!r}."
+                f'`configs` must hold {Config.__name__} objects, formats such as "int4", None or one of '
+                f"{', '.join(PEERS)}; got {config!r}."
             )
         name = stem = default_name(config) if given_name is None else str(given_name)
         if given_name == BASELINE:

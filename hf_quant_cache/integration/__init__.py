@@ -1,7 +1,7 @@
 """The hooks into transformers and compressed-tensors. None changes anything for other caches."""
 
 from ..cache import CompressedTensorsCache
-from . import attention, attention_name, batching, bypass, forward, generation, padding, repeated_prompts
+from . import attention, attention_name, batching, bypass, forward, generation, loading, padding, repeated_prompts
 
 __all__ = ["install", "uninstall"]
 
@@ -19,7 +19,7 @@ def install() -> None:
     """Runs at import. The hooks that only a cache needs wait until the first one is built."""
     generation.install()
     attention_name.register()
-    for patch in batching.PATCHES:
+    for patch in (*batching.PATCHES, loading.LOAD_HOOK):
         patch.install()
     CompressedTensorsCache._on_creation[:] = [patch.install for patch in _CACHE_PATCHES]
 
@@ -29,5 +29,5 @@ def uninstall() -> None:
     CompressedTensorsCache._on_creation.clear()
     generation.uninstall()
     attention_name.unregister()
-    for patch in (*batching.PATCHES, *_CACHE_PATCHES):
+    for patch in (*batching.PATCHES, loading.LOAD_HOOK, *_CACHE_PATCHES):
         patch.remove()

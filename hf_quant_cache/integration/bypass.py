@@ -6,10 +6,14 @@ That would be wasted work, and in bf16 a second int8 rounding can change values.
 import threading
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ..cache import CompressedTensorsCache
+from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from .model_scheme import has_format_of_hook, has_scales_of_hook
 from .patch import Patch
 
 QUANTIZING_CACHES: list[type] = [CompressedTensorsCache]  # Their `update` takes `round_trip`.
@@ -23,6 +27,7 @@ class _Current(threading.local):
 
 
 _current = _Current()
+_verdicts: WeakKeyDictionary[nn.Module, tuple[Config, bool]] = WeakKeyDictionary()  # The latest, by attention module.
 
 
 def _proxy_class() -> type:
@@ -39,17 +44,27 @@ def _remember_cache(add_past_key_values: Callable[..., None]) -> Callable[..., N
     return remember
 
 
+def _is_scheme_of_hook(config: Config, attention: nn.Module, layer: int) -> bool:
+    if not getattr(attention, "quantization_enabled", True) or not has_format_of_hook(config, attention):
+        return False
+    if torch.compiler.is_compiling():  # A graph cannot branch on the scales.
+        return True
+    judged, verdict = _verdicts.get(attention, (None, False))
+    if judged is not config:
+        _verdicts[attention] = config, (verdict := has_scales_of_hook(config, attention, layer))
+    return verdict
+
+
 def _skip_fake_quantization(forward: Callable[..., Any]) -> Callable[..., Any]:
     def update(proxy: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         cache = _current.cache
         if cache is None:
             return forward(proxy, key_states, value_states, *args, **kwargs)
         _current.cache = proxy.past_key_values = None
-        attention = proxy.attn_module()
-        scheme = getattr(getattr(attention, "quantization_scheme", None), "input_activations", None)
-        quantizes = scheme is not None and getattr(attention, "quantization_enabled", True)
-        # The prompt is rounded as the proxy would have rounded it, so that its logits equal the plain model's.
-        return cache.update(key_states, value_states, *args, round_trip=quantizes, **kwargs)
+        config = cache.config if isinstance(cache, CompressedTensorsCache) else cache._cache_config
+        is_own = _is_scheme_of_hook(config, proxy.attn_module(), args[0] if args else kwargs["layer_idx"])
+        # Only then is the prompt rounded: as the proxy would have, so that its logits equal the plain model's.
+        return cache.update(key_states, value_states, *args, round_trip=is_own, **kwargs)
 
     return update
 

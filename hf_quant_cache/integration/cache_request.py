@@ -1,98 +1,81 @@
 """What a `generate` call's `cache_config` asks for."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel
+from transformers.utils import is_optimum_quanto_available
 
-from ..checkpoint import CheckpointFiles, declares_kv_scheme
-from ..checkpoint.reading import loaded_declaration, stored_dtype
+from ..checkpoint.weight_scales import check_weights
 from ..config import BACKEND
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..layer_specs import layer_specs
+from .model_scheme import checkpoint_config, has_kv_scheme
 
 _OPTIONS = ("fused_attention", "max_cache_len", "offloading")
 _CONFIG_KEYS = tuple(field.name for field in fields(Config))
-
-_checkpoint_configs: WeakKeyDictionary[PreTrainedModel, Config] = WeakKeyDictionary()
-_checkpoint_dtypes: WeakKeyDictionary[PreTrainedModel, str] = WeakKeyDictionary()
+_KEYS_OF_NO_OTHER_CACHE = {*_OPTIONS, *_CONFIG_KEYS} - {"max_cache_len"}
+# "paged" asks for continuous batching. "hybrid" is an old default of some checkpoints, which transformers ignores.
+_AGREEING_IMPLEMENTATIONS = (None, "quantized", "paged", "hybrid")
 
 
 def names_our_backend(cache_config: object) -> bool:
-    return isinstance(cache_config, Config) or (
-        isinstance(cache_config, Mapping) and cache_config.get("backend") == BACKEND
-    )
+    if not isinstance(cache_config, Mapping):
+        return isinstance(cache_config, Config | str)
+    if "backend" in cache_config:
+        return cache_config["backend"] == BACKEND
+    return not _KEYS_OF_NO_OTHER_CACHE.isdisjoint(cache_config)
 
 
 def is_ours(model: PreTrainedModel, implementation: str | None, settings: object) -> bool:
     """Whether a call with this `cache_implementation` and `cache_config` asks for our cache."""
     if names_our_backend(settings):
-        return implementation in (None, "quantized")
-    return implementation == "quantized" and not settings and has_kv_scheme(model)
+        return implementation in _AGREEING_IMPLEMENTATIONS or _overrides(model, implementation, settings)
+    if implementation != "quantized":
+        return False
+    if settings:
+        return isinstance(settings, Mapping) and list(settings) == ["max_cache_len"]
+    return not is_optimum_quanto_available() or has_kv_scheme(model)
 
 
-def has_kv_scheme(model: PreTrainedModel) -> bool:
-    # Loading can delete the declaration, and the files may be out of reach. compressed-tensors' hook stays.
-    return (
-        model in _checkpoint_configs
-        or declares_kv_scheme(model.config)
-        or any(type(module).__name__ == "QuantizedKVCache" for module in model.modules())
-    )
-
-
-def resolve(model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | None) -> tuple[Config, dict[str, Any]]:
+def resolve(
+    model: PreTrainedModel, cache_config: Config | str | Mapping[str, Any] | None
+) -> tuple[Config, dict[str, Any]]:
     """The config, fitted to the model's layers, and the cache's other arguments."""
-    if isinstance(cache_config, Config):
+    check_weights(model)
+    if not isinstance(cache_config, Mapping | None):
         return _fitted(cache_config, model), {}
     settings = dict(cache_config or {})
     valid = ("backend", *_OPTIONS, *_CONFIG_KEYS)
     if unknown := [key for key in settings if key not in valid]:
         raise ValueError(f"Unknown `cache_config` keys {unknown}. The valid keys are: {', '.join(valid)}.")
     options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
-    if settings.keys() - {"backend", "dtype"}:
-        return _fitted(Config.from_dict(settings), model), options
-    # A checkpoint's scales suit only its own dtype. For any other they are not even read.
-    if has_kv_scheme(model) and ("dtype" not in settings or _checkpoint_dtype(model) in (None, settings["dtype"])):
-        config = _checkpoint_config(model)
-        if settings.get("dtype", config.dtype) == config.dtype:
-            return _fitted(config, model), options
-    return _fitted(Config.dynamic(settings.get("dtype", "int8")), model), options
+    config = Config.from_dict({"dtype": "int8"} | settings)
+    if not settings.keys() - {"backend", "dtype"} and config.value_dtype is None:
+        config = checkpoint_config(model, settings.get("dtype")) or config
+    return _fitted(config, model), options
 
 
-def _checkpoint_dtype(model: PreTrainedModel) -> str | None:
-    """None if neither the files nor the loaded config tell."""
-    if model not in _checkpoint_dtypes:
-        dtype = None
-        with suppress(OSError, ValueError):  # Reading the scales reports it, if they are needed.
-            revision = getattr(model.config, "_commit_hash", None)
-            dtype = stored_dtype(CheckpointFiles(model.config.name_or_path, revision=revision))
-        if dtype is None:
-            declaration = loaded_declaration(model.config)
-            return None if declaration is None else declaration.dtype
-        _checkpoint_dtypes[model] = dtype
-    return _checkpoint_dtypes[model]
+def _overrides(model: PreTrainedModel, implementation: str | None, settings: object) -> bool:
+    """Whether our config wins over another implementation. What the call says wins over the model's defaults."""
+    defaults = getattr(model, "generation_config", None)
+    is_default_implementation = implementation == getattr(defaults, "cache_implementation", None)
+    if is_default_implementation != (_as_data(settings) == _as_data(getattr(defaults, "cache_config", None))):
+        return is_default_implementation
+    raise ValueError(
+        f"`cache_implementation={implementation!r}` contradicts this `cache_config`, which asks for the quantized "
+        "cache. Leave one out. For a quantized cache of fixed size, or an offloaded one, put `max_cache_len` or "
+        "`offloading` into `cache_config`."
+    )
 
 
-def _checkpoint_config(model: PreTrainedModel) -> Config:
-    """From the files, since loading a model can round its scales or drop them."""
-    if model not in _checkpoint_configs:
-        try:
-            revision = getattr(model.config, "_commit_hash", None)
-            _checkpoint_configs[model] = Config.from_pretrained(model.config.name_or_path, revision=revision)
-        except (OSError, ValueError) as error:
-            raise ValueError(
-                f"The model has a KV-cache scheme, but its scales cannot be used from {model.config.name_or_path!r}: "
-                f"{error} If they are elsewhere, pass "
-                "`cache_config=CompressedTensorsQuantizedCacheConfig.from_pretrained(...)`."
-            ) from error
-    return _checkpoint_configs[model]
+def _as_data(settings: object) -> object:
+    return settings.to_dict() if isinstance(settings, Config) else settings
 
 
-def _fitted(config: Config, model: PreTrainedModel) -> Config:
-    layers = layer_specs(model.config)
+def _fitted(given: Config | str, model: PreTrainedModel) -> Config:
+    config, layers = Config._coerce(given), layer_specs(model.config)
     text_config = model.config.get_text_config(decoder=True)
     if config.key_scales is not None:
         # A trailing layer may borrow another's keys, and then has no scales.

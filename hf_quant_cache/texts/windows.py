@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..layer_specs import context_length
 from .reading import Chat
 
 _CHARACTERS_PER_TOKEN = 8  # A generous first guess.
@@ -24,8 +25,7 @@ def check_positive(**numbers: int | None) -> None:
 def window_length(model: PreTrainedModel, max_length: int) -> int:
     if max_length < 2:
         raise ValueError(f"`max_length` must be at least 2, got {max_length}.")
-    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    return min(max_length, positions) if positions and positions > 0 else max_length
+    return min(max_length, context_length(model.config) or max_length)
 
 
 def token_windows(texts: Iterable[str | Chat], tokenizer: Any, length: int, max_tokens: int | None) -> Iterator[Tensor]:

@@ -34,7 +34,6 @@ def test_a_scheme_named_none_is_no_scheme(tmp_path, method):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        modelopt("FP8"),
         modelopt("NVFP4"),
         ("kv_cache_scales.json", {"kv_cache": {"dtype": "float8_e4m3fn"}}),
         ("kv_cache_config.json", {"format_version": 99, "dtype": "fp8"}),

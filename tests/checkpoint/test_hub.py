@@ -1,6 +1,7 @@
 """`from_pretrained` against a stand-in for the hub on the loopback interface."""
 
 import hashlib
+import pickle
 import re
 import threading
 from contextlib import suppress
@@ -9,13 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import HfApi, close_session, constants, hf_hub_download
+from transformers import AutoModelForCausalLM
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.checkpoint import files
+from hf_quant_cache.integration.cache_request import resolve
 
 from ..calibration.subjects import saved_model
-from .builders import KEY_SCALES, checkpoint, head_scales, scheme, sharded_checkpoint
+from .builders import KEY_SCALES, VALUE_SCALES, checkpoint, head_scales, scheme, sharded_checkpoint
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 WEIGHT = {"lm_head.weight": torch.zeros(2**16)}
@@ -31,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         if not branch or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         headers, file = {"X-Repo-Commit": COMMITS[branch]}, hub.root / branch / match[2]
+        if match[2] in hub.statuses:
+            return self.answer(hub.statuses[match[2]], {})
         if not file.is_file():
             return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
         body = file.read_bytes()
@@ -59,6 +64,8 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.sent, server.token, server.serves_ranges = tmp_path, [], None, True
+        server.statuses = {}
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)  # Between retries.
         server.load = partial(Config.from_pretrained, "org/model", cache_dir=tmp_path / "cache", token=False)
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -66,6 +73,7 @@ def hub(tmp_path, monkeypatch):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("transformers.utils.hub.hf_api", lambda: HfApi(endpoint), raising=False)
         monkeypatch.setattr(files, "MAX_DOWNLOAD_BYTES", 2**16)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -109,3 +117,50 @@ def test_revision_subfolder_and_token(hub):
         hub.load(subfolder="kv/8bit")
     assert hub.load(subfolder="kv/8bit", token="made-up").dtype == "fp8"
     assert hub.load(subfolder="kv/8bit", token="made-up", revision="v2").dtype == "int8"
+
+
+def load_model(hub, **options):
+    return AutoModelForCausalLM.from_pretrained("org/model", cache_dir=hub.root / "cache", **{"token": False} | options)
+
+
+def test_a_model_gets_the_scales_of_its_revision_and_subfolder_with_its_token(hub, monkeypatch):
+    for branch, subfolder in (("main", ""), ("main", "inner"), ("v2", ""), ("v2", "inner")):
+        scales = KEY_SCALES if (branch, subfolder) == ("v2", "inner") else VALUE_SCALES
+        Config("int8", scales, scales).save_pretrained(saved_model(hub.root / branch / subfolder))
+    hub.token = "made-up"
+    model = load_model(hub, revision="v2", subfolder="inner", token="made-up")
+    assert not any("kv_cache" in name for name, _ in hub.sent)  # Loading alone fetches nothing more.
+    monkeypatch.chdir(hub.root)
+    saved_model(hub.root / "org" / "model")  # A folder of the same name.
+    assert resolve(model, {})[0].key_scales == KEY_SCALES
+    assert b"made-up" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("status", [403, 429, 500, 503])
+def test_a_server_error_is_no_missing_file(hub, status):
+    Config("int8", KEY_SCALES, KEY_SCALES).save_pretrained(saved_model(hub.root / "main"))
+    model, hub.statuses = load_model(hub), {"kv_cache_config.json": status}
+    for read in (hub.load, partial(resolve, model, {})):
+        with pytest.raises(ValueError, match=str(status)):
+            read()
+    hub.statuses = {}
+    assert resolve(model, {})[0].key_scales == KEY_SCALES
+
+
+def test_a_mirrors_bare_404_is_a_missing_file(hub):
+    checkpoint(hub.root / "main")
+    hub.statuses = {"kv_cache_config.json": 404}
+    assert hub.load().key_scales == KEY_SCALES
+
+
+def test_without_a_network_a_cached_model_still_runs(hub):
+    saved_model(hub.root / "main")
+    model = load_model(hub)
+    hub.shutdown()
+    hub.server_close()
+    close_session()  # It keeps its connections.
+    assert resolve(model, {})[0].is_dynamic
+    with pytest.raises(ValueError, match="hub was not reached"):
+        hub.load()
+    with pytest.raises(ValueError, match="Check the connection"):
+        hub.load(cache_dir=hub.root / "empty")

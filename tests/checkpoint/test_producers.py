@@ -3,10 +3,10 @@ import warnings
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlavaConfig
+from transformers import AutoConfig
 
+from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
-from hf_quant_cache.checkpoint import declares_kv_scheme
 
 from ..calibration.subjects import tiny_model
 from ..shared import shared_path
@@ -134,14 +134,6 @@ def test_a_file_of_scales_that_is_named_outranks_the_checkpoints_scheme(tmp_path
     assert Config.from_pretrained(tmp_path / "kv_cache_scales.json").key_scales == KEYS
 
 
-def test_scales_saved_beside_a_model_are_its_scheme(tmp_path):
-    model_config = AutoConfig.from_pretrained(checkpoint(tmp_path, {}, {}))
-    assert not declares_kv_scheme(model_config)
-    Config("int8", KEYS, VALUES).save_pretrained(tmp_path)
-    assert declares_kv_scheme(model_config)
-    assert Config.from_pretrained(tmp_path).key_scales == KEYS
-
-
 def test_a_vllm_file_with_a_layer_missing_is_refused(tmp_path):
     content = {"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 0.5}}}}
     write_json(checkpoint(tmp_path, {}, {}) / "kv_cache_scales.json", content)
@@ -199,17 +191,32 @@ def test_modelopt_nvfp4_is_told_apart_by_its_own_file(tmp_path):
         Config.from_pretrained(tmp_path)
 
 
-def test_declares_kv_scheme(tmp_path):
-    assert declares_kv_scheme(LlamaConfig(**scheme()))
-    assert declares_kv_scheme(LlavaConfig(text_config=LLAMA | scheme()))
-    assert not declares_kv_scheme(LlamaConfig())
-    assert not declares_kv_scheme(LlamaConfig(quantization_config={"quant_method": "compressed-tensors"}))
-    # Some releases delete the declaration from the config while they load the model.
-    Config("fp8", KEY_SCALES, VALUE_SCALES).save_pretrained(tmp_path, tiny_model())
-    model_config = AutoModelForCausalLM.from_pretrained(tmp_path).config
-    assert declares_kv_scheme(model_config)
-    vars(model_config).pop("quantization_config", None)
-    assert declares_kv_scheme(model_config)
+@pytest.mark.parametrize(
+    ("declared", "members", "cause"),
+    [
+        (LEGACY, ["{0}_proj.output_scale"], "before RoPE"),
+        (MODELOPT, ["{0}_proj.{0}_scale", "{0}_proj.{0}_bias"], "bias"),
+    ],
+)
+def test_scales_that_would_clip_open_whole_and_are_never_used(tmp_path, declared, members, cause):
+    tensors = {}
+    for member in members:
+        tensors |= per_layer(member.format("k"), KEYS) | per_layer(member.format("v"), VALUES)
+    loaded, [warning] = load(checkpoint(tmp_path / "model", declared, tensors))
+    assert (loaded.key_scales, loaded.value_scales) == (KEYS, VALUES) and cause in warning
+    loaded.save_pretrained(tmp_path / "alone")
+    assert load(tmp_path / "alone") == (loaded, [warning])
+    for config in (loaded, loaded.to_dict()):
+        assert CompressedTensorsCache(config).config == Config("fp8", layers=loaded.layers)
+    with pytest.raises(ValueError, match=cause):
+        loaded.save_pretrained(tmp_path / "whole", tiny_model())
+
+
+def test_modelopts_cast_without_scales_gets_dynamic_ones(tmp_path):
+    loaded, [warning] = load(checkpoint(tmp_path, MODELOPT, {}))
+    assert loaded == Config.dynamic("fp8", AutoConfig.for_model(**LLAMA)) and "without scales" in warning
+    with pytest.raises(ValueError, match="v_scale` is missing"):
+        Config.from_pretrained(checkpoint(tmp_path, MODELOPT, per_layer("k_proj.k_scale", KEYS)))
 
 
 @pytest.mark.parametrize(

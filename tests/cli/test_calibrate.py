@@ -5,10 +5,10 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
-from hf_quant_cache import calibrate
+from hf_quant_cache import calibrate, cli
 from hf_quant_cache.cli import main
 
-from ..calibration.subjects import saved_model, some_texts, tiny_tokenizer
+from ..calibration.subjects import saved_model, some_texts, tiny_model, tiny_tokenizer
 from .running import error_of, output_of
 
 TEXTS = some_texts(30, 12)
@@ -75,3 +75,19 @@ def test_refusals_come_before_the_model_is_loaded(command, capsys, tmp_path, mon
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert cause in error_of(capsys, *command, *options.split())
     assert not (tmp_path / "out").exists()
+
+
+def test_scales_do_not_go_beside_another_model(command, capsys):
+    other = tiny_model()
+    other.lm_head.weight.data *= 2
+    other.save_pretrained("out")
+    options = "--scales-only", "--max-tokens", 4
+    assert main([*map(str, command + options)]) == 1
+    assert "holds another model" in capsys.readouterr().err
+    output_of(capsys, *command, *options, "--output", "model")
+
+
+def test_weights_that_change_during_calibration_do_not_get_the_scales(command, capsys, monkeypatch):
+    monkeypatch.setattr(cli.calibrate, "calibrate", lambda *_, **__: saved_model("model") and expected(TEXTS))
+    assert main([*map(str, command)]) == 1
+    assert "changed while" in capsys.readouterr().err

@@ -187,7 +187,7 @@ def test_the_plot_shows_the_figures_and_names_stay_text():
 @pytest.mark.parametrize(
     ("configs", "texts", "cause"),
     [
-        (["int8"], TEXTS, "`configs` must hold"),
+        (["int7"], TEXTS, "`configs` must hold"),
         ({"baseline": INT8}, TEXTS, "is taken"),
         ([Config("int8", [[1.0]], [[1.0]])], TEXTS, "another model"),
         ([Config("int8", [[1.0] * 3] * 2, [[1.0] * 3] * 2)], TEXTS, "heads"),
@@ -210,3 +210,9 @@ def test_our_scales_beat_llm_compressors_on_unseen_text():
     theirs = Config.from_pretrained(shared_path("checkpoints", "smollm2_fp8_head"))
     report = evaluate(model, tokenizer, ["\n".join(lines[:100])], [ours, theirs], **options)
     assert 0 < report[0].kl < report[1].kl
+
+
+def test_a_name_or_a_dict_stands_for_its_config():
+    named, as_dict, as_config = evaluated(tiny_model(), ["int8", {"dtype": "int8"}, INT8], TEXTS).results
+    assert named.name == "int8 dynamic" and named.kl == as_dict.kl == as_config.kl > 0
+    assert evaluated(tiny_model(), INT8.to_dict(), TEXTS).results == (named,)

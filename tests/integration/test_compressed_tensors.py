@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache.texts import measuring
 
 from ..families import prompts, tiny_model
 from ..generation import OURS, TOLERANCE, assert_ran, cache_of, generate, logit_error, route_of
@@ -99,11 +100,18 @@ def test_generate_finds_the_checkpoints_scales(checkpoint):
         assert (cache_of(output).config.key_scales, route_of(cache_of(output))) == (expected, "fused")
 
 
-def test_scales_that_cannot_be_read_are_not_replaced(checkpoint, tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    model.config.name_or_path = str(tmp_path)
-    with pytest.raises(ValueError, match=r"from_pretrained|config\.json"):
-        generate(model, prompts())
+@pytest.mark.parametrize(
+    "config", ["int2", "int8", Config("fp8", [[0.1]] * 2, [[0.1]] * 2), Config("int8", [[0.5]] * 2, [[0.5]] * 2)]
+)
+def test_only_the_checkpoints_own_scheme_rounds_the_prompt(checkpoint, config):
+    model, ids = AutoModelForCausalLM.from_pretrained(checkpoint), prompts()["input_ids"]
+    own, other = (
+        model(ids, past_key_values=CompressedTensorsCache(each)).logits
+        for each in (Config.from_pretrained(checkpoint), config)
+    )
+    assert torch.equal(own, model(ids).logits)
+    with measuring(model):
+        assert torch.equal(other, model(ids).logits) and not torch.equal(other, own)
 
 
 def test_the_hook_is_bypassed_for_our_cache_only(checkpoint, monkeypatch):

@@ -4,12 +4,14 @@ import sys
 
 import pytest
 import torch
-from transformers import AttentionInterface, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import AttentionInterface, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel, pipeline
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_quant_cache import CompressedTensorsCache, integration
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache.integration import cache_request
 
+from ..calibration.subjects import saved_model
 from ..families import prompts, tiny_model
 from ..generation import OURS, cache_of, generate, route_of
 
@@ -82,14 +84,65 @@ def test_layers_of_another_kind_are_refused():
         CompressedTensorsCache(Config("int8", layers=[["reference_sliding_attention", None, 1]]))
 
 
-def test_a_config_alone_switches_the_cache_on():
-    output = tiny_model().generate(**prompts(), cache_config=OURS, max_new_tokens=2, return_dict_in_generate=True)
-    assert route_of(cache_of(output)) == "fused"
+def cache_for(model=None, **settings):
+    model = model or tiny_model()
+    return cache_of(model.generate(**prompts(), max_new_tokens=2, return_dict_in_generate=True, **settings))
 
 
-def test_other_backends_are_left_to_transformers():
+@pytest.mark.parametrize("implementation", [None, "quantized"])
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [(OURS, "int8"), ("int4", "int4"), ("int8/int4", "int8/int4"), ({"dtype": "int4"}, "int4")],
+)
+def test_one_argument_switches_the_cache_on(implementation, settings, name):
+    cache = cache_for(cache_config=settings, cache_implementation=implementation)
+    assert (cache.config._format, route_of(cache)) == (name, "fused")
+
+
+def test_a_name_survives_a_saved_generation_config_and_a_pipeline(tmp_path, monkeypatch):
+    built = []
+    monkeypatch.setattr(CompressedTensorsCache, "_add_layer", _noting(CompressedTensorsCache._add_layer, built))
+    GenerationConfig(cache_config="int3").save_pretrained(saved_model(tmp_path))
+    generator = pipeline("text-generation", str(tmp_path), device="cpu")
+    generator("w1 w2", max_new_tokens=2)
+    generator("w1 w2", max_new_tokens=2, cache_config="int4")
+    pipeline("text-generation", str(tmp_path), device="cpu", cache_config="fp8")("w1 w2", max_new_tokens=2)
+    assert [(cache.config.dtype, route_of(cache)) for cache in built[::2]] == [
+        (name, "fused") for name in ("int3", "int4", "fp8")
+    ]
+
+
+def _noting(method, instances):
+    return lambda self, *arguments: instances.append(self) or method(self, *arguments)
+
+
+@pytest.mark.parametrize("has_quanto", [False, True])
+def test_what_is_meant_for_another_backend_is_left_to_transformers(monkeypatch, has_quanto):
+    monkeypatch.setattr(cache_request, "is_optimum_quanto_available", lambda: has_quanto)
+    model = tiny_model()
+    for settings in ({"nbits": 4}, {"backend": "hqq", "dtype": "int4"}):
+        assert not cache_request.is_ours(model, "quantized", settings)
+    assert not cache_request.is_ours(model, "static", {"batch_size": 1, "max_cache_len": 8})
+    assert cache_request.is_ours(model, "quantized", None) != has_quanto
+    if not has_quanto:
+        assert cache_for(cache_implementation="quantized").config == Config.dynamic("int8", model.config)
     with pytest.raises(ValueError, match="Unknown quantization backend"):
-        generate(tiny_model(), prompts(), {"backend": "other"})
+        generate(model, prompts(), {"backend": "other"})
+
+
+@pytest.mark.parametrize("implementation", ["static", "dynamic", "offloaded"])
+def test_another_implementation_contradicts_our_config(implementation):
+    with pytest.raises(ValueError, match=f"'{implementation}'` contradicts"):
+        cache_for(cache_config="int4", cache_implementation=implementation)
+
+
+@pytest.mark.parametrize("default", ["int4", Config.dynamic("int4")])
+def test_the_call_wins_over_the_models_defaults(default):
+    model = tiny_model()
+    model.generation_config.cache_implementation = "static"
+    assert route_of(cache_for(model, cache_config="int4")) == "fused"
+    vars(model.generation_config).update(cache_implementation="quantized", cache_config=default)
+    assert type(cache_for(model, cache_implementation="dynamic")) is DynamicCache
 
 
 def test_hooks_are_idempotent_removable_and_change_nothing_for_other_caches():
@@ -104,6 +157,7 @@ def test_hooks_are_idempotent_removable_and_change_nothing_for_other_caches():
         assert AttentionInterface()["sdpa"] is sdpa_attention_forward
         assert not hasattr(GenerationMixin._prepare_cache_for_generation, "__wrapped__")
         assert not hasattr(AttentionInterface.get_interface, "__wrapped__")
+        assert not hasattr(PreTrainedModel._load_pretrained_model, "__wrapped__")
         assert PreTrainedModel.__call__ is torch.nn.Module.__call__
         for kind, output in zip((None, "static"), hooked, strict=True):
             plain = generate(model, inputs, None, cache_implementation=kind)

@@ -184,7 +184,7 @@ class TestRefusals:
     @pytest.mark.parametrize(
         ("arguments", "cause"),
         [
-            ({"cache_config": "int8"}, "must be a CompressedTensorsQuantizedCacheConfig"),
+            ({"cache_config": 8}, "must be a CompressedTensorsQuantizedCacheConfig"),
             ({"cache_config": {"backend": "hqq"}}, "must be a CompressedTensorsQuantizedCacheConfig"),
             ({"cache_config": {"max_cache_len": 64}}, "apply to `generate` only"),
             ({"cache_config": Config("int8", [[1.0] * 3] * 2, [[1.0]] * 2)}, "3 scales for a layer with 2"),

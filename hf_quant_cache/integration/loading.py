@@ -1,0 +1,57 @@
+"""Watches `from_pretrained`, the only moment at which it is known where a model's weights come from."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..checkpoint.origin import record_origin
+from ..checkpoint.weight_scales import UnreadWeights, check_weights
+from .patch import Patch
+
+_mends_weights = ContextVar("mends_weights", default=False)
+
+
+@contextmanager
+def mending_weights() -> Iterator[None]:
+    """A model that loads in this block gets the weight scales that transformers drops, or is refused.
+
+    For our commands. The models of other programs are theirs, and are never changed.
+    """
+    token = _mends_weights.set(True)
+    try:
+        yield
+    finally:
+        _mends_weights.reset(token)
+
+
+def _watch(load: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(
+        model: PreTrainedModel, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        report, _ = loaded = load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        name = load_config.pretrained_model_name_or_path
+        if name is None or not checkpoint_files or "expected_keys" in kwargs:  # Only adapters load with those.
+            return loaded
+        paths = [Path(file) for file in checkpoint_files]
+        unread = UnreadWeights(model, paths, report.unexpected_keys, report.missing_keys)
+        if unread.names and _mends_weights.get():
+            unread.apply()
+        example = f"it dropped `{unread.names[0]}`" if unread.names else None
+        record_origin(model, os.fspath(name), paths, load_config.download_kwargs or {}, example)
+        if _mends_weights.get():
+            check_weights(model)
+        return loaded
+
+    return watched
+
+
+LOAD_HOOK = Patch(
+    lambda: PreTrainedModel._load_pretrained_model,
+    lambda function: setattr(PreTrainedModel, "_load_pretrained_model", staticmethod(function)),
+    _watch,
+)
