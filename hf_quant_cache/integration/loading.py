@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..checkpoint.origin import record_origin
 from ..checkpoint.weight_scales import UnreadWeights, check_weights
 from .patch import Patch
 
-_mends_weights = ContextVar("mends_weights", default=False)
+_MENDING = "_HF_QUANT_CACHE_MENDING"  # In the environment, since the server loads its model in another process.
 
 
 @contextmanager
@@ -22,11 +21,11 @@ def mending_weights() -> Iterator[None]:
 
     For our commands. The models of other programs are theirs, and are never changed.
     """
-    token = _mends_weights.set(True)
+    os.environ[_MENDING] = "1"
     try:
         yield
     finally:
-        _mends_weights.reset(token)
+        os.environ.pop(_MENDING, None)
 
 
 def _watch(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,11 +38,11 @@ def _watch(load: Callable[..., Any]) -> Callable[..., Any]:
             return loaded
         paths = [Path(file) for file in checkpoint_files]
         unread = UnreadWeights(model, paths, report.unexpected_keys, report.missing_keys)
-        if unread.names and _mends_weights.get():
+        if unread.names and _MENDING in os.environ:
             unread.apply()
         example = f"it dropped `{unread.names[0]}`" if unread.names else None
         record_origin(model, os.fspath(name), paths, load_config.download_kwargs or {}, example)
-        if _mends_weights.get():
+        if _MENDING in os.environ:
             check_weights(model)
         return loaded
 
