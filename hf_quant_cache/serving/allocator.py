@@ -5,7 +5,7 @@ them as plain bytes. A centre serves at most 64 tokens, so a block is cut into e
 for every layer. The parts end in room for the exact first tokens, which a request keeps in its first block.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,11 @@ from torch import Tensor
 from transformers.generation.continuous_batching.cache_allocators import FullAttentionCacheAllocator
 
 from ..ops import Store
-from ..ops.layout import ALIGNMENT, FIRST_TOKENS, round_up
+from ..ops.layout import FIRST_TOKENS, round_up
 from ..storage import SHORT_STEP
+
+_SECTOR_ALIGNMENT = 128  # transformers' own.
+_TOLERATED_PADDING = 1 + 1 / 32
 
 
 class QuantizedAllocator(FullAttentionCacheAllocator):
@@ -42,9 +45,8 @@ class QuantizedAllocator(FullAttentionCacheAllocator):
                 part = ends.index(min(ends))
                 self._first_starts[layer] = part, ends[part]
                 ends[part] += store.layout.heads * FIRST_TOKENS * store.layout.exact_width * 2
-        # The parent wants as many bytes for each layer.
-        bytes_per_layer = round_up(-(-max(ends) // len(stores)), ALIGNMENT) * self.parts
-        self._before_cache_tensor_init(index, list(stores), page_size, bytes_per_layer, may_share)
+        # The parent wants as many bytes for each layer, so it is told of one.
+        self._before_cache_tensor_init(index, [min(stores)], page_size, max(ends) * self.parts, may_share)
 
     def register_cache_tensor(self, bytes_per_sector: int, non_trash_bytes: int, memory: Tensor, pool: Any) -> None:
         self._after_cache_tensor_init(non_trash_bytes, bytes_per_sector, memory, pool)
@@ -62,3 +64,20 @@ class QuantizedAllocator(FullAttentionCacheAllocator):
     def _compute_blocks_needed(self, allocated_blocks: int, past_length: int, query_length: int) -> int:
         needed = super()._compute_blocks_needed(allocated_blocks, past_length, query_length)
         return min(needed, self.ring_blocks - allocated_blocks) if self.ring_blocks else needed
+
+
+def pad_to_a_small_sector(allocators: Sequence[QuantizedAllocator]) -> None:
+    """A sector is the least common multiple of the kinds' blocks: gigabytes, unless they are in a simple ratio."""
+    sizes = [each.bytes_per_block for each in allocators]
+
+    def padded(units_of_smallest: int) -> list[int]:
+        units = [round(size * units_of_smallest / min(sizes)) for size in sizes]
+        unit = max(-(-size // count) for size, count in zip(sizes, units, strict=True))
+        return [count * round_up(unit, _SECTOR_ALIGNMENT * allocators[0].parts) for count in units]
+
+    def padding(blocks: list[int]) -> float:
+        return max(_TOLERATED_PADDING, *(block / size for block, size in zip(blocks, sizes, strict=True)))
+
+    best = min(map(padded, range(1, 9)), key=padding)
+    for allocator, block in zip(allocators, best, strict=True):
+        allocator.bytes_per_block = allocator.bytes_per_page = block

@@ -1,6 +1,7 @@
 """transformers' continuous-batching manager, building our cache in place of its own."""
 
-from collections import Counter
+import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -8,10 +9,8 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import nn
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 from transformers.generation.continuous_batching import continuous_api as stock
-from transformers.generation.continuous_batching.model_runner import ModelRunner
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
 from ..cache.cache import CacheStats
@@ -19,13 +18,17 @@ from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import attention
 from ..integration.batching import check_prompt, paged_config
 from ..integration.cache_request import names_our_backend
+from ..integration.identity import Identity, identity_of
 from ..ops.backends import choose_backend
 from ..ops.layout import TILE
 from .paged_cache import ATTENTION_NAME, QuantizedPagedCache, StateShapes, check_architecture
+from .processor import Processor
+from .sampling import Sampling
 from .steps import EXTRA_COLUMNS
 
 # The block table is rewritten at every step. A longer request is served too, but outside of CUDA graphs.
 MAX_TABLE_COLUMNS = 1024
+MAX_SECTORS = 2**18  # Each is an entry of a list, which would outweigh very small pages.
 _REPLACEABLE_ATTENTION = ("eager", "paged|eager", "sdpa", "flex_attention", attention.NAME)
 
 
@@ -41,7 +44,7 @@ class ServedModel(stock.ContinuousMixin):
         continuous_batching_config: ContinuousBatchingConfig | None = None,
         workload_hints: WorkloadHints | None = None,
     ) -> "QuantizedBatchingManager":
-        generation_config = deepcopy(generation_config or self.generation_config)
+        generation_config = generation_config or self.generation_config
         cache_config = _paged_config(self._model, self._cache_config, generation_config)
         batching = continuous_batching_config or getattr(generation_config, "continuous_batching_config", None)
         batching = batching if isinstance(batching, ContinuousBatchingConfig) else ContinuousBatchingConfig()
@@ -65,11 +68,17 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
             )
         check_architecture(model)
         columns = _table_columns(model, batching, hints)
-        super().__init__(model, generation_config, _with_our_defaults(batching, model.device), hints)
+        super().__init__(model, GenerationConfig(), _with_our_defaults(batching, model.device), hints)
+        self._set_defaults(generation_config)
+        self.logit_processor.supported_keys["sampling"] = Sampling
         # transformers grants a block table to flash attention alone.
         self.continuous_batching_config.max_blocks_per_request = columns and columns + EXTRA_COLUMNS
         self.cache_config, self._hints = cache_config, hints
-        self._fused_calls = Counter[str]()
+        self._made_for = deepcopy(batching), model.dtype, model.device
+        self._kept_for: Identity | None = None  # The model whose prefixes a stopped manager holds.
+        self._is_elastic = model.device.type == "cpu" and batching.num_blocks is None and batching.num_sectors is None
+        with torch.inference_mode(False):
+            self._fused_calls = torch.zeros((), dtype=torch.int64, device=model.device)
         self._bytes_per: dict[str, int] = {}  # Of the latest cache, which is a small one while memory is measured.
         self._backend: str | None = None
         self._while_running = ExitStack()
@@ -84,23 +93,60 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         self.stop(hard_stop=error_type is not None)
         self.destroy()
 
-    def stats(self) -> CacheStats:
-        """The pages' memory, of which `used_bytes` belongs to requests or kept prefixes, and attention's routes."""
-        allocated = used = 0
-        if (processor := self.batch_processor) is not None:
-            pages, recents = processor.cache.num_sectors * processor.cache.bytes_per_sector, processor.cache.recents
-            allocated = pages + recents.slots * recents.slot_bytes
-            used = pages - int(processor.cache.compute_free_capacity(relative=False))
-            used += recents.used_slots * recents.slot_bytes
-        return CacheStats(allocated, used, self._fused_calls.total(), 0, self._backend)
+    def take_on(
+        self,
+        cache_config: Config,
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        workload_hints: WorkloadHints | None = None,
+    ) -> bool:
+        """Whether a kept manager suits a later call. If so, it takes that call's generation settings."""
+        asked = continuous_batching_config or self._made_for[0], self.model.dtype, self.model.device
+        is_large_enough = self._hints is None or (
+            workload_hints is not None and all(map(operator.le, _sizes(workload_hints), _sizes(self._hints)))
+        )
+        if suits := cache_config == self.cache_config and asked == self._made_for and is_large_enough:
+            self._set_defaults(generation_config or self.model.generation_config)
+        return suits
 
-    def add_request(self, input_ids: Sequence[int], *args: Any, **kwargs: Any) -> str | None:
-        return super().add_request(check_prompt(self.model, input_ids), *args, **kwargs)
+    def _set_defaults(self, generation_config: GenerationConfig) -> None:
+        Sampling.of(generation_config, {}, 1).try_out(self.model)  # `generate_batch` would only log the error.
+        self.generation_config = deepcopy(generation_config)
+        self.num_return_sequences = generation_config.num_return_sequences or 1
+
+    def stats(self) -> CacheStats:
+        """The pages' memory, of which `used_bytes` belongs to requests or kept prefixes, and the kernel's calls.
+
+        No history is ever dequantized here: a call that the kernel cannot take raises.
+        """
+        processor = self.batch_processor
+        allocated, used = (0, 0) if processor is None else processor.cache.bytes_allocated_and_used()
+        return CacheStats(allocated, used, int(self._fused_calls), dequantized_calls=0, backend=self._backend)
+
+    def add_request(
+        self,
+        input_ids: Sequence[int],
+        request_id: str | None = None,
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        eos_token_id: int | list[int] | None = None,
+        **settings: Any,
+    ) -> str | None:
+        """`settings` are those of a `GenerationConfig`, and `seed`, `presence_penalty` and `frequency_penalty`."""
+        prompt = check_prompt(self.model, input_ids)
+        limits = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
+        sampling = Sampling.of(self.generation_config, settings | limits, len(prompt))
+        if settings:  # The defaults have had their trial.
+            sampling.try_out(self.model)
+        limit, ends = sampling.config.max_new_tokens, sampling.config.eos_token_id
+        return super().add_request(prompt, request_id, limit, streaming, record_timestamps, ends, sampling=sampling)
 
     def warmup(self) -> None:
+        calls = self._fused_calls.clone()
         with _paged_attention_on(self.model):
             super().warmup()
-        self._fused_calls.clear()
+        self._fused_calls.copy_(calls)
 
     def start(self) -> None:
         if self.is_running():
@@ -108,8 +154,28 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         with ExitStack() as stack:
             stack.enter_context(_paged_attention_on(self.model))
             self.batch_processor = self._get_batch_processor()  # Here, so that the caller gets its errors.
+            if self._kept_for is not None:
+                self._note_changes_since(self._kept_for)
             self._while_running = stack.pop_all()
         return super().start()
+
+    def stop(self, *args: Any, **kwargs: Any) -> None:
+        super().stop(*args, **kwargs)
+        self._kept_for = None if self.batch_processor is None else identity_of(self.model)
+
+    @contextmanager
+    def pause(self, release_memory: bool = False) -> Iterator[int | None]:
+        with super().pause(release_memory) as released:
+            before = identity_of(self.model)
+            try:
+                yield released
+            finally:
+                self._note_changes_since(before)
+
+    def _note_changes_since(self, identity: Identity) -> None:
+        """Every weight is read again, since an edit through `.data` leaves no other trace."""
+        if self.batch_processor is not None:
+            self.batch_processor.changes.append(identity_of(self.model, reread=True) != identity)
 
     def switch_to_cb_friendly_attn(self, model: PreTrainedModel, auto_switch_to_flash: bool = True) -> None:
         """`start` does that."""
@@ -130,8 +196,10 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
             ) from error
 
     def _run_probe_and_infer_num_sectors(self, shapes: StateShapes) -> int:
-        """All the free memory, unless the requests are known and could never fill it."""
-        sectors, hints = super()._run_probe_and_infer_num_sectors(shapes), self._hints
+        """Up to all the free memory, unless the requests are known and could never fill it."""
+        calls = self._fused_calls.clone()
+        sectors, hints = min(super()._run_probe_and_infer_num_sectors(shapes), MAX_SECTORS), self._hints
+        self._fused_calls.copy_(calls)
         batching = self.continuous_batching_config
         # The recent tokens lie outside the sectors. There is a slot for each request of a batch, if it has a block.
         slot, block, sector = (self._bytes_per[unit] for unit in ("slot", "block", "sector"))
@@ -151,56 +219,39 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         if batching.scheduler_type not in stock.SCHEDULER_MAPPING:
             known = ", ".join(stock.SCHEDULER_MAPPING)
             raise ValueError(f"Unknown `scheduler_type` {batching.scheduler_type!r}. Choose one of: {known}.")
-        cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes)
+        cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes, self._is_elastic)
         self._backend, block = cache.backend, max(each.bytes_per_block for each in cache.cache_allocators.values())
         self._bytes_per = {"slot": cache.recents.slot_bytes, "block": block, "sector": cache.bytes_per_sector}
         if cache.backend != "triton":  # Only now have the kernels had their check. The reference cannot be captured.
             batching.use_cuda_graph = (False, False)
         scheduler_class = stock.SCHEDULER_MAPPING[batching.scheduler_type]
         inbox, cancellations = (self.input_queue, self.cancel_queue) if self.is_tp_driver else (None, None)
-        processor = stock.ContinuousBatchProcessor(
+        return Processor(
             *(cache, cache.config, self.generation_config, batching, self.logit_processor),
             *(inbox, cancellations, self.output_router, self.background_thread_status),
             model_device=self.model.device,
             model_dtype=self.model.dtype,
             scheduler=scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch),
             distributed_helper=self.distributed_helper,
+            model=self.model,
+            fused_calls=self._fused_calls,
         )
-        processor.model_runner = _Runner(processor, self._fused_calls)
-        return processor
-
-
-class _Runner(ModelRunner):
-    def __init__(self, processor: stock.ContinuousBatchProcessor, fused_calls: Counter[str]) -> None:
-        parts = processor.logit_processor, processor.cb_config, processor.inputs_and_outputs, processor.cache
-        super().__init__(*parts, do_sample=processor.do_sample, return_logprobs=processor.return_logprobs)
-        self._fused_calls = fused_calls
-
-    def compute_batch(self, model: nn.Module, batch: dict[str, Any]) -> None:
-        self._fused_calls[self.cache.backend] += self.cache.fused_calls_of(batch)
-        if batch["block_table"] is None:  # Its plan is made on the host, so it must not pass for a graph's decode step.
-            batch["max_length_q"] = max(batch["max_length_q"], 2)
-        super().compute_batch(model, batch)
-
-    def _forward_process_and_sample(self, model: nn.Module, batch: dict[str, Any], *token_ids: torch.Tensor) -> None:
-        self.cache.begin_step(batch)
-        super()._forward_process_and_sample(model, batch, *token_ids)
-        self.cache.end_step()
-
-    def _measure_batch_activations(self, model: nn.Module) -> tuple[float, ...]:
-        """The parent extrapolates memory for the history and its scores, which our kernels never build."""
-        before_head, _, head = super()._measure_batch_activations(model)
-        return before_head, 0.0, head
 
 
 def _paged_config(model: PreTrainedModel, settings: Any, generation_config: GenerationConfig) -> Config:
     if settings is None:
         settings = generation_config.cache_config if names_our_backend(generation_config.cache_config) else {}
-    if not (names_our_backend(settings) or (isinstance(settings, Mapping) and "backend" not in settings)):
+    is_foreign = isinstance(settings, Mapping) and "backend" in settings and not names_our_backend(settings)
+    if is_foreign or not isinstance(settings, Config | Mapping | str):
         raise ValueError(
-            f"`cache_config` must be a CompressedTensorsQuantizedCacheConfig or its dict, got {settings!r:.200}."
+            f"`cache_config` must be a CompressedTensorsQuantizedCacheConfig, its dict or a format's name, "
+            f"got {settings!r:.200}."
         )
     return paged_config(model, settings)
+
+
+def _sizes(hints: WorkloadHints) -> tuple[int, float]:
+    return hints.num_requests, hints.max_prompt_length + (hints.max_generated_length or math.inf)
 
 
 def _table_columns(model: PreTrainedModel, batching: ContinuousBatchingConfig, hints: WorkloadHints | None) -> int:

@@ -2,13 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingConfig, PreTrainedModel
-from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    ContinuousBatchingConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.generation.continuous_batching.cache import PagedAttentionCache, group_layers_by_attn_type
 from transformers.generation.continuous_batching.cache_allocators import FULL_ATTENTION, SLIDING_ATTENTION
 
 from .. import ops
@@ -17,12 +24,14 @@ from ..cache.sharding import for_own_heads
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import attention, bypass
 from ..ops.arguments import NO_WINDOW
-from ..storage import PAGE_TOKENS, SHORT_STEP
-from .allocator import QuantizedAllocator
+from ..storage import PAGE_TOKENS
+from .allocator import QuantizedAllocator, pad_to_a_small_sector
+from .memory import SectorPool
 from .recents import Recents
-from .steps import EXTRA_COLUMNS, Layer, Step, Update, attend, from_rows, mixed_step, write_long_chunks
+from .steps import EXTRA_COLUMNS, Layer, Step, Tally, Update, attend, from_rows, mixed_step, write_long_chunks
 
 ATTENTION_NAME = "hf_quant_cache_pages"
+KEPT_PREFIX_BYTES = 2**30
 
 # For each layer: the shape, dtype and device of its keys, then of its values.
 StateShapes = dict[int, list[tuple[torch.Size, torch.dtype, torch.device]]]
@@ -40,24 +49,41 @@ class _PendingUpdate:
 
 class QuantizedPagedCache(PagedAttentionCache):
     max_block_table_length: int
-    read_cache_limit: int | None
+    max_single_request_tokens: float
 
     def __init__(
-        self, model: PreTrainedModel, cache_config: Config, batching: ContinuousBatchingConfig, shapes: StateShapes
+        self,
+        model: PreTrainedModel,
+        cache_config: Config,
+        batching: ContinuousBatchingConfig,
+        shapes: StateShapes,
+        is_elastic: bool,
     ) -> None:
+        """If `is_elastic`, it holds only the memory that requests and a few kept prefixes need."""
         text_config = model.config.get_text_config()
         _check_states(model, shapes)
-        self._cache_config = cache_config
         self._steps: dict[str, Step] = {}
         # The latest batch without a block table: each request's past and new tokens, and its row for each allocator.
         self._scheduled: list[tuple[tuple[int, int], list[list[int]]]] = []
         self._batch_token: object = None
         self._lent: list[_PendingUpdate] = []  # Of the running step.
-        super().__init__(text_config, batching, model.device, shapes, model.dtype)
-        allocators = self.cache_allocators.values()
+        self._tally = Tally()
+        self._allocators = allocators = _allocators_for(model, cache_config, batching, shapes)
+        # The parent would write zeros over all the memory, and so take it.
+        super().__init__(text_config, batching, torch.device("meta"), shapes, model.dtype)
+        self.pool = SectorPool(self.num_sectors, self.bytes_per_sector, len(allocators), model.device, is_elastic)
+        self.device, self.cache_tensor = model.device, self.pool.memory
+        for each in allocators:
+            each.register_cache_tensor(self.bytes_per_sector, len(self.cache_tensor), self.cache_tensor, self.pool)
         self.max_block_table_length = max(self.max_block_table_length - EXTRA_COLUMNS * batching.page_size, 0)
-        if self.read_cache_limit is not None:
-            self.read_cache_limit = max(each.ring_blocks for each in allocators) * batching.page_size
+        # If all layers slide, a request that has room for its ring can go on for ever.
+        is_ring = all(each.ring_blocks and each.ring_blocks <= each.num_blocks for each in allocators)
+        room = math.inf if is_ring else self.max_single_request_tokens
+        positions, cause = _positions_of(text_config)
+        self.longest_request, self.position_limit = min(room, positions), cause if positions <= room else ""
+        self.max_single_request_tokens = min(self.max_single_request_tokens, positions)
+        # transformers keeps an index for each token that a step may gather, and our kernels gather none.
+        self.read_cache_limit, self.max_tokens_read = 0, 1
         stores = {layer: store for each in allocators for layer, store in each.stores.items()}
         self.recents = Recents(stores, min(batching.max_requests_per_batch, *(each.num_blocks for each in allocators)))
         self._layers = {
@@ -70,20 +96,32 @@ class QuantizedPagedCache(PagedAttentionCache):
         for install_hook in CompressedTensorsCache._on_creation:
             install_hook()
 
-    def _create_allocator(
-        self, batching: ContinuousBatchingConfig, kind: str, index: int, layers: list[int], shapes: StateShapes
-    ) -> QuantizedAllocator:
-        stores, page_size = {}, batching.page_size
-        page_tokens = math.gcd(page_size, PAGE_TOKENS) if self._cache_config._has_exact_tokens else page_size
-        for layer in filter(shapes.__contains__, layers):
-            # Keys and values may differ in dtype where a rotary embedding runs in float32; attention evens that out.
-            keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for shape, _, _ in shapes[layer])
-            key_scheme, value_scheme = (
-                for_own_heads(side, keys.shape[1]) for side in self._cache_config._schemes(layer)
-            )
-            stores[layer] = ops.allocate((key_scheme, value_scheme), keys, values, 0, page_tokens, centred=True)
-        window = self.config.sliding_window if kind == SLIDING_ATTENTION else None
-        return QuantizedAllocator(index, kind, stores, page_size, window, batching.allow_block_sharing)
+    def _create_allocator(self, batching: object, kind: str, index: int, *layers: object) -> QuantizedAllocator:
+        return self._allocators[index]
+
+    def can_hold_request(self, num_tokens: int) -> bool:
+        return num_tokens <= self.longest_request
+
+    def bytes_allocated_and_used(self) -> tuple[int, int]:
+        recents = self.recents
+        slots = recents.touched_slots if self.pool.is_elastic else recents.slots
+        pages = len(self.cache_tensor) - int(self.compute_free_capacity(relative=False))
+        return self.pool.allocated_bytes + slots * recents.slot_bytes, pages + recents.used_slots * recents.slot_bytes
+
+    def trim(self) -> None:
+        """transformers keeps the prefixes of finished requests until the pool is full. The oldest go first."""
+        for each in self._allocators if self.pool.is_elastic else ():
+            ledger = each.ledger
+            spare = len(ledger.cached_blocks) - KEPT_PREFIX_BYTES // each.bytes_per_block
+            for block in list(islice(ledger.cached_blocks, max(spare, 0))):
+                ledger.acquire(block)
+                ledger.release(block, no_cache=True)
+                self.pool.free_blocks(each.index, [block])
+        self.pool.try_to_free_sectors()
+
+    def release_memory(self) -> int:
+        """It moves the pages to the host, where a CPU's are already."""
+        return 0 if self.device.type == "cpu" else super().release_memory()
 
     # The scheduler describes a batch through one of these two.
 
@@ -132,18 +170,10 @@ class QuantizedPagedCache(PagedAttentionCache):
         if state.request_id in self.layer_to_allocator[0].block_table:
             super().mark_complete_blocks(state, complete_blocks)
 
-    def fused_calls_of(self, batch: dict[str, Any]) -> int:
-        """A graph's replay cannot count them. As in `generate`, the long first chunk of a prompt reads no codes."""
-        if batch["block_table"] is not None:
-            return len(self.layer_to_allocator)
-        spans = [span for span, _ in self._scheduled]
-        chunks = sum(new > 1 and (past > 0 or new <= SHORT_STEP) for past, new in spans)
-        return len(self.layer_to_allocator) * (any(new == 1 for _, new in spans) + chunks)
-
     @torch.compiler.disable
     def begin_step(self, batch: dict[str, Any]) -> None:
         """Work out once what every layer of this forward pass needs."""
-        self._lent.clear()
+        self._lent, self._tally = [], Tally()
         for kind, each in self.cache_allocators.items():
             window = each.sliding_window or NO_WINDOW
             if batch["block_table"] is not None:
@@ -158,13 +188,15 @@ class QuantizedPagedCache(PagedAttentionCache):
             spans = [span for span, _ in self._scheduled]
             self._steps[kind] = mixed_step(from_rows(table, 0, each.parts, each.ring_blocks), spans, window)
 
-    @torch.compiler.disable
-    def end_step(self) -> None:
-        """The layers that borrow keys and values have read them."""
+    def end_step(self) -> int:
+        """Stores what later layers have borrowed, and returns the calls of the fused kernel."""
+        if self._tally.attended_updates != self._tally.updates:  # Such a layer saw its new tokens alone.
+            raise ValueError("A layer of this model attends without its attention function, so it cannot be paged.")
         while self._lent:
             pending = self._lent.pop()
             del pending.keys.lent_update  # type: ignore[attr-defined]
             write_long_chunks(pending.update)
+        return self._tally.fused_calls
 
     @torch.compiler.disable
     def update(
@@ -172,13 +204,32 @@ class QuantizedPagedCache(PagedAttentionCache):
     ) -> tuple[Tensor, Tensor]:
         layer, step = self._layers[layer_idx], self._steps[self.layer_to_allocator[layer_idx].layer_type]
         states = key_states.to(layer.store.layout.dtype), value_states.to(layer.store.layout.dtype)
-        update = Update(layer, step, states, round_trip)
+        update = Update(layer, step, states, round_trip, self._tally)
+        self._tally.updates += 1
         pending = _PendingUpdate(update, key_states, value_states, layer_idx in self._lenders)
         kwargs["quantized_update"] = pending
         if pending.is_lent:  # Those layers get the two tensors, and nothing else of this call.
             key_states.lent_update = pending  # type: ignore[attr-defined]
             self._lent.append(pending)
         return key_states, value_states
+
+
+def _allocators_for(
+    model: PreTrainedModel, cache_config: Config, batching: ContinuousBatchingConfig, shapes: StateShapes
+) -> list[QuantizedAllocator]:
+    text_config, page_size, allocators = model.config.get_text_config(), batching.page_size, []
+    page_tokens = math.gcd(page_size, PAGE_TOKENS) if cache_config._has_exact_tokens else page_size
+    for index, (kind, layers) in enumerate(group_layers_by_attn_type(text_config).items()):
+        stores = {}
+        for layer in filter(shapes.__contains__, layers):
+            # Keys and values may differ in dtype where a rotary embedding runs in float32; attention evens that out.
+            keys, values = (torch.empty(shape, dtype=model.dtype, device=model.device) for shape, _, _ in shapes[layer])
+            key_scheme, value_scheme = (for_own_heads(side, keys.shape[1]) for side in cache_config._schemes(layer))
+            stores[layer] = ops.allocate((key_scheme, value_scheme), keys, values, 0, page_tokens, centred=True)
+        window = text_config.sliding_window if kind == SLIDING_ATTENTION else None
+        allocators.append(QuantizedAllocator(index, kind, stores, page_size, window, batching.allow_block_sharing))
+    pad_to_a_small_sector(allocators)
+    return allocators
 
 
 @torch.compiler.disable
@@ -214,6 +265,18 @@ def check_architecture(model: PreTrainedModel) -> None:
         _refuse(model, f"it has layers of type {', '.join(sorted(others))}")
     if not model._can_set_attn_implementation():
         _refuse(model, "its attention cannot be replaced")
+
+
+def _positions_of(config: PreTrainedConfig) -> tuple[float, str]:
+    """The length past which one request would spoil the others of its batch, and why."""
+    rope, context = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", math.inf)
+    if not rope:
+        return context, "The model has no more positions."
+    for each in (rope, *rope.values()):  # They may be given by kind of layer.
+        if isinstance(each, dict) and (kind := each.get("rope_type")) in ("longrope", "dynamic"):
+            limit = each["original_max_position_embeddings"] if kind == "longrope" else context
+            return limit, f"Past that, {kind} RoPE would change for the whole batch. Do without continuous batching."
+    return math.inf, ""
 
 
 def _check_states(model: PreTrainedModel, shapes: StateShapes) -> None:

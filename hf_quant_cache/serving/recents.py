@@ -8,6 +8,7 @@ import torch
 
 from ..ops import Store
 from ..ops.layout import RECENT_TOKENS
+from .memory import reserve
 
 
 class _Claim(NamedTuple):
@@ -21,12 +22,13 @@ class Recents:
 
     def __init__(self, stores: Mapping[int, Store], slots: int) -> None:
         self.rows = {  # By layer, for `Exact`.
-            layer: store.pages.new_zeros((slots, layout.heads, RECENT_TOKENS, layout.exact_width), dtype=torch.int16)
+            layer: reserve((slots, layout.heads, RECENT_TOKENS, layout.exact_width), torch.int16, store.pages.device)[0]
             for layer, store in stores.items()
             if (layout := store.layout).centre_dtype is not None
         }
         self.slot_bytes = sum(rows[0].nbytes for rows in self.rows.values())
         self.slots, self._free = slots, list(range(slots))
+        self.touched_slots = 0  # A slot that was freed is the next to be taken, so this is the most in use at once.
         self._claims: OrderedDict[str, _Claim] = OrderedDict()  # The longest idle comes first.
         self._copies: dict[int, int] = {}  # The slot that each fork starts from.
 
@@ -40,6 +42,7 @@ class Recents:
         slot = old.slot if old else self._free.pop() if self._free else self._claims.popitem(last=False)[1].slot
         recent_from = old.recent_from if old and old.length == past else past
         self._claims[request] = _Claim(slot, recent_from, past + new)
+        self.touched_slots = max(self.touched_slots, self.used_slots)
         return recent_from, slot
 
     def release(self, request: str) -> None:

@@ -1,6 +1,7 @@
 """One forward pass over a ragged batch: which tokens decode, which are chunks of prompts, and what each attends to."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -86,6 +87,15 @@ def mixed_step(everyone: Sequences, spans: Sequence[tuple[int, int]], window: in
     return Step(window, Sequences(everyone.block_table[rows], everyone.marks[rows], lengths), tokens, chunks)
 
 
+@dataclass
+class Tally:
+    """Of one forward pass."""
+
+    updates: int = 0
+    attended_updates: int = 0
+    fused_calls: int = 0
+
+
 class Update(NamedTuple):
     """A layer's new keys and values `[1, heads, tokens, dim]`, and where they belong."""
 
@@ -93,6 +103,7 @@ class Update(NamedTuple):
     step: Step
     states: Pair
     rounds: bool  # Whether a long chunk sees its own tokens quantized, as compressed-tensors' hook would show them.
+    tally: Tally
 
 
 def attend(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
@@ -100,7 +111,8 @@ def attend(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Ten
 
     With `writes` the kernel first stores all new tokens but the long chunks, which `write_long_chunks` does.
     """
-    _, step, (keys, values), _ = update
+    step, (keys, values) = update.step, update.states
+    update.tally.attended_updates += writes
     if step.decoding is not None and step.decoding_tokens is None:
         return _decode(update, query, scoring, writes)
     output = query.new_zeros(1, query.shape[2], query.shape[1], values.shape[3])
@@ -115,31 +127,37 @@ def attend(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Ten
 
 def write_long_chunks(update: Update) -> None:
     """Only after their last reader: this overwrites recent tokens, and may lap a ring."""
-    layer, step, (keys, values), _ = update
+    layer, step, (keys, values) = update[:3]
     for tokens, request in step.chunks:
         if (count := tokens.stop - tokens.start) > SHORT_STEP:
             ops.write(layer.store, _chunk_context(update, request, count), keys[:, :, tokens], values[:, :, tokens])
 
 
 def _decode(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
-    layer, step, (keys, values), _ = update
+    layer, step, (keys, values) = update[:3]
     assert step.decoding is not None
     context = layer.context(step.decoding, step.window)
     new = (keys.transpose(0, 2), values.transpose(0, 2)) if writes else None
-    return ops.attend(layer.store, context, query.transpose(0, 2), scoring, new).transpose(0, 1)
+    return _fused(update, context, query.transpose(0, 2), scoring, new=new).transpose(0, 1)
 
 
 def _prefill(update: Update, request: Sequences, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
     store, window, tokens = update.layer.store, update.step.window, query.shape[2]
     context, scoring = _chunk_context(update, request, tokens), scoring._replace(causal_window=window)
     if tokens <= SHORT_STEP:
-        return ops.attend(store, context, query, scoring, new=update.states if writes else None)
+        return _fused(update, context, query, scoring, new=update.states if writes else None)
     own, past = round_trip(store, *update.states) if update.rounds else update.states, context.length - tokens
     is_plain = not past and tokens <= window and not scoring.softcap and scoring.sinks is None
     if is_plain and (query.is_cpu or query.dtype != torch.float32):  # There, torch has a kernel for grouped heads.
         output = scaled_dot_product_attention(query, *own, is_causal=True, scale=scoring.scale, enable_gqa=True)
         return output.transpose(1, 2)
-    return ops.attend(store, context._replace(length=past, window=window - 1), query, scoring, own=own)
+    return _fused(update, context._replace(length=past, window=window - 1), query, scoring, own=own)
+
+
+def _fused(update: Update, context: Context, query: Tensor, scoring: Scoring, **tokens: Pair | None) -> Tensor:
+    # As in `generate`, the first chunk of a prompt does not count: it reads no codes.
+    update.tally.fused_calls += isinstance(context.length, Tensor) or context.length > 0
+    return ops.attend(update.layer.store, context, query, scoring, **tokens)
 
 
 def _chunk_context(update: Update, request: Sequences, tokens: int) -> Context:

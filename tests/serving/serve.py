@@ -40,6 +40,12 @@ def results_of(manager, count):
     return {result.request_id: result for result in results}
 
 
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(original(*given)) or calls[-1])
+    return calls
+
+
 class _ServedCache(CompressedTensorsCache):
     """In serving, a short prompt reads its own tokens as decoding would."""
 

@@ -1,9 +1,14 @@
 """Memory pressure: sharing, eviction, cancellation and requests that cannot fit."""
 
+import copy
 import random
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_quant_cache.ops.backends import kernels
 
 from ..families import tiny_model
 from .serve import (
@@ -11,6 +16,7 @@ from .serve import (
     STATIC,
     assert_right,
     batching,
+    count_calls,
     greedy,
     manager_for,
     needs_batching,
@@ -20,11 +26,7 @@ from .serve import (
 
 pytestmark = needs_batching
 
-
-def count_calls(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: calls.append(original(*given)) or calls[-1])
-    return calls
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
 
 
 @pytest.mark.parametrize("config", [DYNAMIC, STATIC], ids=["dynamic", "static"])
@@ -158,6 +160,107 @@ def test_a_manager_runs_again_after_it_stopped():
     assert (manager.stats().fused_calls, manager.stats().dequantized_calls) == (2 * (2 * 7 + 1), 0)
 
 
+def test_a_cancelled_request_lets_in_those_that_it_had_evicted():
+    model = tiny_model()
+    with manager_for(model, generation=greedy(60), num_blocks=6, safety_margin=0.0) as manager:
+        scheduler = manager.batch_processor.scheduler
+
+        def cancel_the_survivor(*_):
+            if scheduler.block_new_requests and len(scheduler.active_requests) == 1 and not cancelled:
+                cancelled.extend(scheduler.active_requests)
+                manager.cancel_request(cancelled[0])
+
+        cancelled, hook = [], model.register_forward_hook(cancel_the_survivor)
+        with manager.pause():
+            manager.add_requests(random_prompts(30, 31))
+        result = manager.get_result(timeout=20)
+        hook.remove()
+        assert cancelled and result.request_id not in cancelled
+    assert_right(model, DYNAMIC, {"evicted": result})
+
+
+def test_a_request_whose_blocks_lie_scattered_still_gets_the_whole_pool(ahead, monkeypatch):
+    """Three requests fill each sector of sliding blocks together, and then one goes on alone."""
+    from hf_quant_cache.serving import processor
+
+    kinds = ["sliding_attention"] + ["full_attention"] * 3
+    model = tiny_model("Gemma 3", num_hidden_layers=4, layer_types=kinds, sliding_window=16)
+    restarts = count_calls(monkeypatch, processor, "_start_over")
+    with manager_for(model, num_blocks=9, safety_margin=0.0, use_async_batching=ahead) as manager:
+        wanted = {"long": manager.batch_processor.cache.longest_request - 15, "short": 20, "as short": 20}
+        with manager.pause():
+            for (name, tokens), prompt in zip(wanted.items(), random_prompts(15, 15, 15), strict=True):
+                manager.add_request(prompt, name, tokens)
+        results = results_of(manager, 3)
+    assert restarts
+    assert {name: len(result.generated_tokens) for name, result in results.items()} == wanted
+    assert_right(model, DYNAMIC, results)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("GPT-2", {"n_positions": 64}, "no more positions"),
+        (
+            "Llama",
+            {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+            "dynamic",
+        ),
+        ("Phi-3", {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}, "longrope"),
+    ],
+)
+def test_a_request_whose_positions_would_spoil_the_others_fails_alone(family, changes, cause):
+    model = tiny_model(family, **changes)
+    with manager_for(model) as manager:
+        with manager.pause():
+            for name, prompt in zip(("short", "long", "growing"), random_prompts(50, 90, 60), strict=True):
+                manager.add_request(prompt, name)
+        results = results_of(manager, 3)
+    assert all(cause in results.pop(name).error for name in ("long", "growing"))
+    assert_right(model, DYNAMIC, results)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma 2", "Gemma 4"])
+def test_the_counters_are_the_calls_that_the_kernel_got(family, monkeypatch):
+    lengths, attend, read = [], kernels("cpu").attend, count_calls(monkeypatch, kernels("cpu"), "read")
+    monkeypatch.setattr(kernels("cpu"), "attend", lambda *given: lengths.append(given[1].length) or attend(*given))
+    with manager_for(tiny_model(family), max_batch_tokens=70) as manager:
+        results_of(manager, len(manager.add_requests(random_prompts(1, 9, 66, 150))))
+    over_codes = sum(torch.as_tensor(length).any().item() for length in lengths)
+    assert (manager.stats().fused_calls, manager.stats().dequantized_calls) == (over_codes, len(read))
+    assert over_codes > 2 * 7
+
+
+def test_a_replay_of_a_steps_operations_counts_its_calls_again():
+    """A CUDA graph runs no Python."""
+    from hf_quant_cache.serving.manager import _paged_attention_on
+
+    recorded = []
+
+    class Capture(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            recorded.append(partial(operation, *args, **kwargs or {}))
+            return recorded[-1]()
+
+    manager = manager_for(tiny_model())
+    manager.warmup()
+    with Capture(), _paged_attention_on(manager.model):
+        manager.batch_processor.model_runner.run_one_warmup(manager.model, num_q_tokens=3, max_kv_read=None)
+    assert manager.stats().fused_calls == 2
+    for operation in recorded:
+        operation()
+    assert manager.stats().fused_calls == 4
+
+
+def test_a_layer_that_attends_by_itself_is_refused():
+    model = tiny_model()
+    own = model.model.layers[1].self_attn
+    own.config = copy.deepcopy(own.config)  # So it stays with SDPA.
+    with manager_for(model) as manager:
+        manager.add_request([5, 6])
+        assert "without its attention function" in manager.get_result(timeout=20).error
+
+
 @pytest.mark.gpu
 def test_decode_steps_replay_as_cuda_graphs_and_survive_a_release_of_memory():
     model = tiny_model(device="cuda")
@@ -168,7 +271,7 @@ def test_decode_steps_replay_as_cuda_graphs_and_survive_a_release_of_memory():
         with manager.pause():
             names = manager.add_requests(random_prompts(5, 20, 33))
         results = results_of(manager, len(names))
-        assert len(forward_passes) == 1
+        assert (len(forward_passes), manager.stats().fused_calls >= 2 * 39) == (1, True)
         with manager.pause(release_memory=True) as released:
             assert released > 0
         manager.add_request(random_prompts(5, 20, 33)[2])  # Its prefix is in the pages that came back.
