@@ -1,15 +1,11 @@
 """`hf-quant-cache serve`, with the real client, on a free loopback port."""
 
-import asyncio
-import gc
+import json
 import socket
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
-from transformers import ContinuousBatchingManager
+import torch
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.cli import main
@@ -17,117 +13,223 @@ from hf_quant_cache.cli import main
 from ..calibration.subjects import some_texts, tiny_model, tiny_tokenizer
 from ..serving.serve import needs_batching
 from .running import error_of
+from .servers import free_port, kernel_calls, pages, serving, wait_for
 
-openai, uvicorn = pytest.importorskip("openai"), pytest.importorskip("uvicorn")
+openai = pytest.importorskip("openai")
+pytest.importorskip("uvicorn")
 pytestmark = needs_batching
 
 COARSE = Config("int8", [[1.5]] * 2, [[0.7]] * 2)  # So that an answer shows whether the cache was ours.
-CHATS = [[{"role": "user", "content": text}] for text in some_texts(100, 90, 120)]
+TEXTS = some_texts(100, 90, 120)
+TEXT = TEXTS[0]
+CONTEXT = 2**17
+MODEL, TOKENIZER = tiny_model(), tiny_tokenizer()
+MODEL.generation_config.eos_token_id = None
 
 
-@pytest.fixture
-def model(tmp_path):
+def saved(folder, context=CONTEXT, **generation):
     model = tiny_model()
-    model.config.max_position_embeddings, model.generation_config.eos_token_id = 2**17, None
-    model.save_pretrained(tmp_path / "model")
-    tiny_tokenizer().save_pretrained(tmp_path / "model")
-    model.name_or_path = str(tmp_path / "model")
-    return model
+    model.config.max_position_embeddings = context
+    vars(model.generation_config).update({"eos_token_id": None} | generation, _from_model_config=False)
+    model.save_pretrained(folder / "model")
+    TOKENIZER.save_pretrained(folder / "model")
+    return folder / "model"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def tokens_after(text, config="int4", **settings):
+    inputs = TOKENIZER.apply_chat_template([{"role": "user", "content": text}], return_tensors="pt")
+    cache = {"cache_config": Config.dynamic(config) if isinstance(config, str) else config} if config else {}
+    return MODEL.generate(**inputs, max_new_tokens=8, **cache, **settings)[0, -8:].tolist()
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+def generated(*args, **settings):
+    return TOKENIZER.decode(tokens_after(*args, **settings), skip_special_tokens=True)
 
 
-def watch(monkeypatch, owner):
-    instances, init = [], owner.__init__
-    monkeypatch.setattr(owner, "__init__", lambda self, *a, **k: init(self, *a, **k) or instances.append(self))
-    return instances
+@pytest.fixture(scope="module")
+def sequential(tmp_path_factory):
+    with serving(saved(tmp_path_factory.mktemp("serve")), "--dtype", "int4") as server:
+        yield server
 
 
-@contextmanager
-def serving(monkeypatch, model, *flags):
-    """Yields a client, and a way to call a function in the model's process."""
-    from transformers.cli.serving.model_manager import EngineClient
-
-    servers, engines, codes = watch(monkeypatch, uvicorn.Server), watch(monkeypatch, EngineClient), []
-    port = free_port()
-    command = ["serve", model.name_or_path, "--device", "cpu", "--port", str(port), *map(str, flags)]
-    thread = threading.Thread(target=lambda: codes.append(main(command)), daemon=True)
-    thread.start()
-    try:
-        wait_for(lambda: codes or (servers and servers[0].started))
-        assert not codes and servers[0].servers[0].sockets[0].getsockname() == ("127.0.0.1", port)
-        direct = openai.DefaultHttpxClient(trust_env=False)  # Never through a proxy.
-        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=direct) as client:
-            engine = engines[0]
-            yield (
-                client,
-                lambda function: asyncio.run_coroutine_threadsafe(engine.submit(function), engine._loop).result(),
-            )
-    finally:
-        for server in servers:
-            server.should_exit = True
-        thread.join(60)
-    assert codes == [0]
+@pytest.fixture(scope="module")
+def batching(tmp_path_factory):
+    with serving(saved(tmp_path_factory.mktemp("serve")), "--dtype", "int4", "--continuous-batching") as server:
+        yield server
 
 
-def answer(client, model, chat, stream=False):
-    reply = client.chat.completions.create(model=model.name_or_path, messages=chat, max_tokens=8, stream=stream)
-    if stream:
-        return "".join(chunk.choices[0].delta.content or "" for chunk in reply if chunk.choices)
-    return reply.choices[0].message.content
+@pytest.fixture(params=["sequential", "batching"])
+def server(request):
+    return request.getfixturevalue(request.param)
 
 
-def generated(model, chat, config=None):
-    inputs = tiny_tokenizer().apply_chat_template(chat, return_tensors="pt")
-    cache = {"cache_implementation": "quantized", "cache_config": config} if config else {}
-    tokens = model.generate(**inputs, max_new_tokens=8, **cache)[0, -8:]
-    return tiny_tokenizer().decode(tokens, skip_special_tokens=True)
-
-
-def pages(model, processor):
-    gc.unfreeze()  # The server hides its long-lived objects from the collector.
-    [manager] = [each for each in gc.get_objects() if issubclass(type(each), ContinuousBatchingManager)]
-    tables = manager.batch_processor.cache.cache_allocators["full_attention"].block_table
-    return {"held": sum(map(len, list(tables.values()))), "stats": manager.stats(), "dtype": manager.cache_config.dtype}
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param
 
 
 @pytest.mark.slow
-def test_requests_are_answered_from_the_cache_also_when_compiling_asks_for_another(model, tmp_path, monkeypatch, capfd):
+class TestEitherServer:
+    def test_runs_the_kernel_that_it_logs(self, server, stream):
+        assert server.chat(TEXT, stream) == (generated(TEXT), "length", 8)
+        server.in_model(kernel_calls)
+        server.chat(TEXT, stream, stop="never")
+        assert server.in_model(kernel_calls) == (2 * 7, 0)
+        assert server.log().count("KV cache") == server.log().count("KV cache: dynamic int4; kernel: cpu, fused") == 1
+
+    def test_ends_before_the_first_stop_string(self, server, stream):
+        for ask in (server.chat, server.complete):
+            whole, words = (text := ask(TEXT)[0]), text.split()
+            for stop in (words[3], f"{words[2][1:]} {words[3][:2]}", words[0], whole[-6:]):
+                text, reason, tokens = ask(TEXT, stream, stop=["never", stop])
+                assert (text, reason) == (whole[: whole.index(stop)], "stop")
+                assert tokens == len(whole[: whole.index(stop) + len(stop)].split())
+            assert ask(TEXT, stream, stop=f"{words[-1]} and more") == (
+                whole,
+                "length",
+                8,
+            )  # What was held back is sent.
+
+    def test_stops_computing_at_a_stop_string(self, server):
+        first = generated(TEXT).split()[0]
+        assert server.chat(TEXT, stop=first, max_tokens=100_000) == ("", "stop", 1)
+        wait_for(lambda: server.in_model(kernel_calls) == (0, 0))
+
+    def test_samples_a_greedy_model_only_when_asked(self, server, stream):
+        def answers(**fields):
+            return {server.chat(TEXT, stream, **fields)[0] for _ in range(3)}
+
+        assert len(answers(temperature=1.5)) == len(answers(top_p=0.99)) == 3
+        greedy = {generated(TEXT)}
+        assert answers() == answers(temperature=0) == answers(temperature=1e-30) == greedy
+        assert answers(temperature=1.5, top_p=0.001) == greedy
+
+    def test_repeats_a_seeded_answer_beside_other_requests(self, server, stream):
+        def answer(seed):
+            return server.chat(TEXT, stream, temperature=1.5, seed=seed)[0]
+
+        with ThreadPoolExecutor() as pool:
+            one, free, other, again = pool.map(answer, [1, None, 2, 1])
+        after = [(answer(1), answer(None)) for _ in range(2)]
+        assert one == again == after[0][0] and len({one, free, other, after[0][1], after[1][1]}) == 5
+
+    @pytest.mark.parametrize(("presence", "frequency"), [(-2, 0), (0, -0.7)])
+    def test_applies_penalties_as_openai_defines_them(self, server, presence, frequency):
+        def penalise(ids, scores):
+            counts = torch.bincount(ids[0, 102:], minlength=scores.shape[1])
+            return scores - presence * (counts > 0) - frequency * counts
+
+        expected = generated(TEXT, logits_processor=[penalise])
+        assert (
+            server.chat(TEXT, presence_penalty=presence, frequency_penalty=frequency)[0] == expected != generated(TEXT)
+        )
+
+    def test_takes_biases_limits_and_a_generation_config(self, server, stream):
+        for ask in (server.chat, server.complete):
+            assert ask(TEXT, stream, logit_bias={"10": 100}, max_tokens=3) == ("w7 w7 w7", "length", 3)
+        assert server.chat(TEXT, stream, max_completion_tokens=2)[2] == 2
+        settings = {"repetition_penalty": 0.5, "cache_implementation": "static", "transformers_version": "5"}
+        extra = {"generation_config": json.dumps(settings)}
+        assert (
+            server.chat(TEXT, stream, extra_body=extra)[0] == generated(TEXT, repetition_penalty=0.5) != generated(TEXT)
+        )
+        extra = {"generation_config": json.dumps({"eos_token_id": tokens_after(TEXT)[0]})}
+        assert server.chat(TEXT, stream, max_tokens=1, extra_body=extra)[1:] == ("stop", 1)
+
+    def test_answers_through_the_responses_endpoint(self, server):
+        fields = {"model": server.name, "input": TEXT, "max_output_tokens": 8}
+        *_, last = server.client.responses.create(**fields, stream=True)
+        assert server.client.responses.create(**fields).output_text == last.response.output_text == generated(TEXT)
+        assert server.client.responses.create(**fields, temperature=2).output_text != generated(TEXT)
+
+    def test_refuses_by_name_what_it_cannot_honour(self, server, stream):
+        for name, value in [
+            *(("temperature", value) for value in (-1, "hot")),
+            *(("logit_bias", value) for value in ({"64": 1}, {"a": 1})),
+            *(("stop", value) for value in ([3], ["a"] * 65)),
+            ("top_p", 1.5),
+            ("seed", 2**70),
+            ("presence_penalty", 3),
+            ("frequency_penalty", -3),
+            ("max_tokens", 0),
+            ("n", 2),
+            ("logprobs", True),
+            ("response_format", {"type": "json_object"}),
+            ("generation_config", "[1]"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=name):
+                server.chat(TEXT, stream, extra_body={name: value})
+        for name, value in [("trust_remote_code", True), ("top_k", -1)]:
+            with pytest.raises(openai.BadRequestError, match=name):
+                server.chat(TEXT, stream, extra_body={"generation_config": json.dumps({name: value})})
+        with pytest.raises(openai.BadRequestError, match="no tokens"):
+            server.complete("", stream)
+        assert server.chat(TEXT, stream, n=1, logprobs=False, response_format={"type": "text"})[0] == generated(TEXT)
+
+
+@pytest.mark.slow
+def test_requests_are_answered_from_the_cache_also_when_compiling_asks_for_another(tmp_path):
     COARSE.save_pretrained(tmp_path / "scales")
-    expected = [generated(model, chat, COARSE) for chat in CHATS]
-    assert expected != [generated(model, chat) for chat in CHATS]
-    flags = "--cache-config", tmp_path / "scales", "--compile", "--max-model-len", 256
-    with serving(monkeypatch, model, *flags) as (client, _), ThreadPoolExecutor() as pool:
-        assert list(pool.map(lambda chat: answer(client, model, chat), CHATS)) == expected
-        assert answer(client, model, CHATS[0], stream=True) == expected[0]
-    assert capfd.readouterr().err.count("KV cache: static int8; kernel: cpu, fused\n") == 1
+    expected = [generated(text, COARSE) for text in TEXTS]
+    assert expected != [generated(text, None) for text in TEXTS]
+    flags = "--cache-config", tmp_path / "scales", "--compile", "--max-model-len", 128
+    folder = saved(tmp_path, context=1300, cache_implementation="hybrid")
+    with serving(folder, *flags) as server, ThreadPoolExecutor() as pool:
+        assert [text for text, *_ in pool.map(server.chat, TEXTS)] == expected
+        assert server.chat(TEXT, stream=True)[0] == expected[0]
+        server.in_model(kernel_calls)
+        assert server.chat(TEXT, max_tokens=5000)[1:] == ("length", 1300 - 102)  # All that the context has room for.
+        assert server.in_model(kernel_calls) == (2 * (1300 - 103), 0)
+        assert server.log().count("KV cache: static int8; kernel: cpu, fused\n") == 1
 
 
 @pytest.mark.slow
-def test_continuous_batching_serves_several_clients_and_frees_the_pages_of_one_that_leaves(model, monkeypatch, capfd):
-    expected = [generated(model, chat, Config.dynamic("int4")) for chat in CHATS]
-    flags = "--dtype", "int4", "--continuous-batching", "--cb-num-blocks", 600, "--cb-max-batch-tokens", 512
-    with serving(monkeypatch, model, *flags) as (client, in_model), ThreadPoolExecutor() as pool:
-        endless = {"model": model.name_or_path, "messages": CHATS[0], "max_tokens": 130_000, "stream": True}
-        with client.chat.completions.create(**endless) as stream:
-            next(chunk for chunk in stream if chunk.choices[0].delta.content)
-            assert list(pool.map(lambda chat: answer(client, model, chat, stream=True), CHATS)) == expected
-            assert in_model(pages)["held"] > 0
-        wait_for(lambda: in_model(pages)["held"] == 0)
-        state = in_model(pages)
-        assert state["dtype"] == "int4" and 0 < state["stats"].fused_calls < 2 * 100_000
-        assert answer(client, model, CHATS[1]) == expected[1]
-    assert capfd.readouterr().err.count("KV cache: dynamic int4; kernel: cpu, fused") == 1
+def test_continuous_batching_serves_several_clients_and_frees_the_pages_of_one_that_leaves(batching):
+    expected, messages = [generated(text) for text in TEXTS], [{"role": "user", "content": TEXT}]
+    endless = {"model": batching.name, "messages": messages, "max_tokens": 130_000, "stream": True}
+    with batching.client.chat.completions.create(**endless) as stream, ThreadPoolExecutor() as pool:
+        next(chunk for chunk in stream if chunk.choices[0].delta.content)
+        assert list(pool.map(lambda text: batching.chat(text, stream=True)[0], TEXTS)) == expected
+        assert batching.in_model(pages)["held"] > 0
+    wait_for(lambda: batching.in_model(pages)["held"] == 0)
+    state = batching.in_model(pages)
+    assert state["dtype"] == "int4" and 0 < state["stats"].fused_calls < 2 * 100_000
+    assert state["stats"].allocated_bytes < 2**24
+    assert batching.chat(TEXTS[1])[0] == expected[1]
+    assert batching.log().count("KV cache: dynamic int4; kernel: cpu, fused, with continuous batching") == 1
+
+
+@pytest.mark.slow
+def test_when_pages_run_out_requests_wait_and_one_that_can_never_fit_gets_a_400(tmp_path):
+    flags = "--continuous-batching", "--compile", "--cb-num-blocks", 3, "--cb-block-size", 64
+    with serving(saved(tmp_path), *flags) as server, ThreadPoolExecutor(6) as pool:
+        waiting = [pool.submit(server.chat, text, stream, max_tokens=60) for text in TEXTS for stream in (False, True)]
+        for stream in (False, True):
+            for text, limit in ((TEXT, 91), (f"{TEXT} {TEXT}", None)):
+                with pytest.raises(openai.BadRequestError, match="holds at most 192"):
+                    server.chat(text, stream, max_tokens=limit)
+        assert [request.result()[1:] for request in waiting] == [("length", 60)] * 6
+        assert server.chat(TEXT, max_tokens=None)[1:] == ("length", 192 - 102)
+        attended, read = server.in_model(kernel_calls)
+        assert (attended >= 2 * 89, read) == (True, 0)
+        with pytest.raises(openai.BadRequestError, match="num_beams"):
+            server.chat(TEXT, True, extra_body={"generation_config": '{"num_beams": 2}'})
+
+
+@pytest.mark.slow
+def test_the_log_tells_when_the_kernel_did_not_run_and_a_parsed_answer_ends_at_a_stop_string(tmp_path):
+    folder, tokenizer = tmp_path / "model", tiny_tokenizer()
+    tiny_model("youtu").save_pretrained(folder)  # Latent attention reads a dequantized history.
+    tokenizer.response_template = {"start_anchor": "</s>", "fields": {"content": {"content": "text"}}}
+    tokenizer.save_pretrained(folder)
+    with serving(folder) as server:
+        whole = server.chat(TEXT)[0]
+        stop = whole.split()[3][1:]
+        for stream in (False, True):
+            assert server.chat(TEXT, stream, stop=stop)[:2] == (whole[: whole.index(stop)], "stop")
+        attended, read = server.in_model(kernel_calls)
+        assert ("kernel: cpu, dequantized\n" in server.log(), "fused" in server.log()) == (attended == 0, attended > 0)
+        assert (read > 0) == (attended == 0)
 
 
 @pytest.mark.slow

@@ -1,0 +1,42 @@
+"""Loads the model in its own process, to which this loader is pickled. That imports our package and its hooks there."""
+
+import logging
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.cli.serving import model_manager
+
+from ...config import CompressedTensorsQuantizedCacheConfig as Config
+from ...integration.cache_request import resolve
+from ..terminal import plain_output
+from .fields import SERVERS_SETTINGS
+from .runners import BatchingRunner, SequentialRunner
+
+_logger: logging.Logger = model_manager.logger
+_until_exit = ExitStack()
+
+
+class QuantizingLoader(model_manager.ModelLoader):
+    def __init__(self, stock: model_manager.ModelLoader, settings: Config | dict[str, Any], compiles: bool) -> None:
+        self.__dict__ = vars(stock).copy()
+        self._settings, self._compiles = settings, compiles
+
+    def load_model_and_processor(self, *args: Any, **kwargs: Any) -> tuple[PreTrainedModel, Any]:
+        _until_exit.enter_context(plain_output())
+        _logger.addFilter(_is_not_repeated_by_the_command)
+        model, processor = super().load_model_and_processor(*args, **kwargs)
+        config, _ = resolve(model, self._settings)
+        # The API process looks for the stop strings.
+        ours = dict.fromkeys((*SERVERS_SETTINGS, "stop_strings"))
+        vars(model.generation_config).update(ours, cache_config=config.to_dict(), use_cache=True)
+        # The server has no plugins. It builds one of these two next.
+        model_manager.GenerateRunner = partial(SequentialRunner, config, self._compiles)
+        model_manager.CBGenerateRunner = partial(BatchingRunner, config)
+        return model, processor
+
+
+def _is_not_repeated_by_the_command(record: logging.LogRecord) -> bool:
+    """The command ends in one line with the cause. `--log-level debug` keeps the traceback."""
+    return record.msg != "Loading the model failed" or _logger.isEnabledFor(logging.DEBUG)
