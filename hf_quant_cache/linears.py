@@ -9,10 +9,12 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from . import formats
 from .formats import E4M3, E4M3_FNUZ, MODEL_DTYPES, SMALLEST_DYNAMIC_SCALE, CodeType
+from .integration.weights import offloaded_weights
 
 SCALINGS = ("ptpc", "tensor")
 _CPU_BLOCK = 1 << 20  # Weights that are dequantized at once, so that they stay in the processor's cache.
@@ -35,11 +37,48 @@ def quantize_linears(model: Model, ignore: str | Iterable[str] = (), *, scaling:
     chosen = _chosen_linears(model, [ignore] if isinstance(ignore, str) else list(ignore))
     for name, linear in chosen.items():  # All or none.
         _check_convertible(name, linear)
+    loans = _WeightLoans()
     for linear in chosen.values():
-        _convert(linear, per_tensor=scaling == "tensor")
+        _convert(linear, scaling == "tensor", loans)
+    for module in model.modules() if chosen else ():
+        if module is model or isinstance(module, PreTrainedModel):  # An encoder, say, is also called alone.
+            module.register_forward_pre_hook(loans.enter)
+            module.register_forward_hook(loans.exit, always_call=True)
     if hasattr(model, "save_pretrained"):
         model.save_pretrained = _refuse_saving  # type: ignore[assignment]
     return model
+
+
+class _WeightLoans:
+    """Some models compute with a layer's `.weight` and never call the layer. While they run, they are lent floats."""
+
+    def __init__(self) -> None:
+        self.running: list[None] = []  # An entry for each call of the model that is under way.
+        self._latest: tuple[FP8Linear, Tensor, int] | None = None  # The layer, its floats, and their version.
+
+    def enter(self, *_: object) -> None:
+        self.running.append(None)
+
+    def exit(self, *_: object) -> None:
+        del self.running[-1:]
+        self.settle()
+
+    def lend(self, layer: "FP8Linear") -> Tensor:
+        if torch.compiler.is_compiling():
+            return layer.dequantized()
+        if (loan := self._latest) is None or loan[0] is not layer:
+            self.settle()
+            with torch.inference_mode(False):  # Else the floats have no version.
+                weight = layer.dequantized()
+            self._latest = loan = layer, weight, weight._version
+        return loan[1]
+
+    def settle(self) -> None:
+        """Keeps what the model has written into the floats, as RWKV does."""
+        if (loan := self._latest) is not None:
+            (layer, weight, version), self._latest = loan, None
+            if weight._version != version:
+                layer.store(weight)
 
 
 class FP8Linear(nn.Linear):
@@ -47,19 +86,45 @@ class FP8Linear(nn.Linear):
 
     weight_scale: Tensor
     per_tensor: bool
+    _was_transposed: bool
+    _like: Tensor  # Empty, and in the model's dtype.
+    _loans: _WeightLoans
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        # accelerate moves an offloaded weight through this attribute.
+        return self._loans.lend(self) if self._loans.running and not offloaded_weights(self) else self._codes
+
+    @property
+    def _codes(self) -> Any:
+        return self._parameters["weight"]
+
+    def dequantized(self) -> Tensor:
+        """In the shape and dtype that the weight had."""
+        weight = (self._codes.float() * self.weight_scale).to(self._like.dtype)
+        return weight.T if self._was_transposed else weight
+
+    def store(self, weight: Tensor) -> None:
+        code_type = E4M3_FNUZ if formats.uses_fnuz(weight.device) else E4M3
+        codes, scale = quantize_rows(weight.T if self._was_transposed else weight, code_type, self.per_tensor)
+        self.out_features, self.in_features = codes.shape
+        self._parameters["weight"] = nn.Parameter(codes, requires_grad=False)
+        self.register_buffer("weight_scale", scale)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype not in MODEL_DTYPES:
             raise ValueError(
                 f"An FP8 linear got {input.dtype}: the model casts to its weight's dtype. Ignore the layer."
             )
-        code_type = E4M3_FNUZ if self.weight.dtype == E4M3_FNUZ.dtype else E4M3
+        self._loans.settle()
+        weight = self._codes
+        code_type = E4M3_FNUZ if weight.dtype == E4M3_FNUZ.dtype else E4M3
         codes, scale = quantize_rows(input.detach().reshape(-1, self.in_features), code_type, self.per_tensor)
         is_aligned = len(codes) > 0 and self.in_features % 16 == 0 and self.out_features % 16 == 0
         if is_aligned and (dtype := scaled_mm_dtype(input.device, code_type.dtype, input.dtype)):
-            output = torch._scaled_mm(codes, self.weight.T, scale, self.weight_scale.T, out_dtype=dtype)
+            output = torch._scaled_mm(codes, weight.T, scale, self.weight_scale.T, out_dtype=dtype)
         else:
-            output = dequantizing_product(codes, self.weight, scale, self.weight_scale, input.dtype)
+            output = dequantizing_product(codes, weight, scale, self.weight_scale, input.dtype)
         if self.bias is not None:
             output = output + self.bias
         return output.to(input.dtype).view(*input.shape[:-1], self.out_features)
@@ -68,7 +133,7 @@ class FP8Linear(nn.Linear):
         """`model.half()` and its kin cast floats only, so the codes and their scales pass as integers."""
 
         def apply(tensor: Tensor) -> Tensor:
-            if tensor is not self.weight and tensor is not self.weight_scale:
+            if tensor is not self._codes and tensor is not self.weight_scale:
                 return fn(tensor)
             return fn(tensor.view(torch.uint8)).view(tensor.dtype)
 
@@ -164,14 +229,12 @@ def _check_convertible(name: str, linear: Any) -> None:
     raise ValueError(f"Cannot make {name} an FP8 linear: {cause}.")
 
 
-def _convert(linear: Any, per_tensor: bool) -> None:
+def _convert(linear: Any, per_tensor: bool, loans: _WeightLoans) -> None:
     """The module stays the same object, so hooks on it and references to it stay good."""
-    weight = linear.weight.detach().T if isinstance(linear, Conv1D) else linear.weight.detach()
-    codes, scale = quantize_rows(weight, E4M3_FNUZ if formats.uses_fnuz(weight.device) else E4M3, per_tensor)
-    linear.__class__ = FP8Linear
-    linear.out_features, linear.in_features = codes.shape
-    linear.weight, linear.per_tensor = nn.Parameter(codes, requires_grad=False), per_tensor
-    linear.register_buffer("weight_scale", scale)
+    weight, linear._was_transposed = linear.weight.detach(), isinstance(linear, Conv1D)
+    linear.__class__, linear.per_tensor, linear._loans = FP8Linear, per_tensor, loans
+    linear.register_buffer("_like", weight.new_empty(0), persistent=False)
+    linear.store(weight)
     if "_old_forward" in vars(linear):  # accelerate's hook, under `device_map`, holds the former method.
         linear._old_forward = FP8Linear.forward.__get__(linear)
 

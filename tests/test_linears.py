@@ -3,11 +3,12 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from hf_quant_cache import formats, linears, quantize_linears
 
-from .families import prompts, tiny_model
+from .families import make_attention_matter, prompts, tiny_model
 from .generation import assert_ran, cache_of, error_against_uncached, generate, logit_error
 from .integration.test_compressed_tensors import checkpoint as checkpoint
 
@@ -88,6 +89,48 @@ def test_a_model_changes_in_place_and_generates(native, family, count):
     assert 0.005 < logit_error(output.logits[0], before) < 0.25
     assert error_against_uncached(model, inputs, output) < 0.25
     assert_ran(cache_of(output), native)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("mamba", {"state_size": 8}),  # Multiplies by `dt_proj.weight`.
+        (
+            "rwkv",
+            {"rescale_every": 1, "attention_hidden_size": 64, "intermediate_size": 64},
+        ),  # Divides weights in place.
+        ("bloom", {"n_head": 4, "pretraining_tp": 2, "slow_but_exact": True}),  # Slices them.
+    ],
+)
+def test_a_model_that_reads_a_weight_without_calling_its_layer_is_still_right(model_type, settings):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, vocab_size=96, hidden_size=64, num_hidden_layers=3, **settings)
+    model, ids = make_attention_matter(AutoModelForCausalLM.from_config(config)), prompts(length=12)["input_ids"]
+    quantized = quantize_linears(copy.deepcopy(model))
+    for _ in range(2):
+        assert 0.005 < logit_error(quantized(ids).logits, model(ids).logits) < 0.25
+    assert len(fp8_names(quantized)) == sum(isinstance(each, nn.Linear) for each in model.modules()) - 1
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(64, 48), Conv1D(48, 64)], ids=["Linear", "Conv1D"])
+def test_a_running_model_reads_floats_in_its_own_dtype_also_when_compiled(layer):
+    class Reader(nn.Sequential):
+        def forward(self):
+            return self[0].weight * 1
+
+    expected, model = layer.weight.detach().bfloat16(), quantize_linears(Reader(layer)).bfloat16()
+    for call in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(call(), expected, rtol=0.07, atol=1e-4)
+        assert model[0].weight.dtype == torch.float8_e4m3fn
+
+
+def test_layers_can_be_offloaded_afterwards():
+    from accelerate import cpu_offload
+
+    model, inputs = quantize_linears(tiny_model()), prompts(length=12)
+    expected = model(**inputs).logits
+    cpu_offload(model, execution_device="cpu")
+    assert all(torch.equal(model(**inputs).logits, expected) for _ in range(2))
 
 
 @pytest.mark.parametrize(
