@@ -62,6 +62,7 @@ class QuantizedPagedCache(PagedAttentionCache):
         """If `is_elastic`, it holds only the memory that requests and a few kept prefixes need."""
         text_config = model.config.get_text_config()
         _check_states(model, shapes)
+        self._cache_config = cache_config
         self._steps: dict[str, Step] = {}
         # The latest batch without a block table: each request's past and new tokens, and its row for each allocator.
         self._scheduled: list[tuple[tuple[int, int], list[list[int]]]] = []

@@ -57,9 +57,7 @@ class Server:
     @staticmethod
     def _read(endpoint, fields, stream):
         def text_of(choice):
-            return (
-                getattr(choice, "text", None) or getattr(choice, "delta" if stream else "message", _EMPTY).content or ""
-            )
+            return choice.text if "prompt" in fields else (choice.delta if stream else choice.message).content or ""
 
         if stream:
             *chunks, last = endpoint.create(**fields, stream=True, stream_options={"include_usage": True})
@@ -67,9 +65,6 @@ class Server:
             chunks = [last := endpoint.create(**fields)]
         text = "".join(text_of(chunk.choices[0]) for chunk in chunks)
         return text, chunks[-1].choices[0].finish_reason, last.usage.completion_tokens
-
-
-_EMPTY = SimpleNamespace(content="")
 
 
 @contextmanager

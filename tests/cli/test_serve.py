@@ -184,6 +184,18 @@ def test_requests_are_answered_from_the_cache_also_when_compiling_asks_for_anoth
 
 
 @pytest.mark.slow
+def test_a_request_may_use_the_context_that_yarn_adds(tmp_path):
+    folder, config = saved(tmp_path), tiny_model().config
+    config.max_position_embeddings = 64
+    config.rope_parameters |= {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
+    config.save_pretrained(folder)
+    with serving(folder) as server:
+        assert server.chat(TEXT, max_tokens=100)[1:] == ("length", 128 - 102)
+        with pytest.raises(openai.BadRequestError, match="at most 128"):
+            server.chat(f"{TEXT} {TEXT}")
+
+
+@pytest.mark.slow
 def test_continuous_batching_serves_several_clients_and_frees_the_pages_of_one_that_leaves(batching):
     expected, messages = [generated(text) for text in TEXTS], [{"role": "user", "content": TEXT}]
     endless = {"model": batching.name, "messages": messages, "max_tokens": 130_000, "stream": True}

@@ -74,6 +74,10 @@ class TestAnswers:
             assert (type(ours[name]), ours[name].status) == (type(result), result.status)
             assert ours[name].logprobs != result.logprobs == after[name].logprobs
 
+    def test_take_a_formats_name(self):
+        with manager_for(tiny_model(), "int8/int4") as manager:
+            assert manager.cache_config._format == Config.dynamic("int8", value_dtype="int4")._format
+
     def test_the_check_notices_other_scales(self):
         model = tiny_model()
         (result,) = generate_batch(model, random_prompts(40), STATIC, greedy(), batching()).values()

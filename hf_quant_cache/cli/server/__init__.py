@@ -11,11 +11,13 @@ from typing import Any
 
 import typer
 import uvicorn
+from transformers import PreTrainedConfig
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader, ModelManager
-from transformers.cli.serving.utils import freeze_garbage_collector, set_serve_log_level
+from transformers.cli.serving.utils import GenerationState, freeze_garbage_collector, set_serve_log_level
 
 from ...config import CompressedTensorsQuantizedCacheConfig as Config
+from ...layer_specs import context_length
 from .handlers import build_app
 from .loader import QuantizingLoader
 
@@ -42,10 +44,25 @@ def serve(settings: Config | dict[str, Any], flags: Sequence[str]) -> None:
             raise
 
 
+class _GenerationState(GenerationState):
+    def context_length(self, config: PreTrainedConfig) -> int | None:
+        """With the context that RoPE scaling adds."""
+        return super().context_length(PreTrainedConfig(max_position_embeddings=context_length(config)))
+
+
 class _QuantizedServe(Serve):
     def __init__(self, settings: Config | dict[str, Any], **options: Any) -> None:
         self._settings = settings
         super().__init__(**options)  # It builds its loader, and then serves.
+
+    @property
+    def generation_state(self) -> "_GenerationState":
+        return self._state
+
+    @generation_state.setter
+    def generation_state(self, stock: GenerationState) -> None:
+        self._state = _GenerationState()
+        self._state.__dict__ = vars(stock)
 
     @property
     def loader(self) -> QuantizingLoader:

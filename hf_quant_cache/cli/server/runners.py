@@ -19,6 +19,7 @@ from ...bench.model_steps import describe_route
 from ...cache import CompressedTensorsCache
 from ...config import CompressedTensorsQuantizedCacheConfig as Config
 from ...integration.batching import PENALTIES
+from ...layer_specs import context_length
 from ...named_formats import describe_format
 from ...serving.sampling import penalties_of
 
@@ -33,7 +34,7 @@ class _Runner(stock.GenerateRunner):
 
     def __init__(self, config: Config, model: PreTrainedModel, *args: Any) -> None:
         self._config, self._routes = config, set[str]()
-        self._context = stock.GenerationState().context_length(model.config) or math.inf
+        self._context = context_length(model.config) or math.inf
         super().__init__(model, *args)
 
     def _try_a_request(self, **inputs: Any) -> None:
