@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import multiprocessing
 import os
 import socket
 import threading
@@ -17,6 +16,8 @@ from transformers import ContinuousBatchingManager
 
 from hf_quant_cache.cli import main
 from hf_quant_cache.ops.backends import kernels
+
+from ..processes import warm_context
 
 _calls = Counter()  # In the model's process: what the C kernels were asked.
 
@@ -73,9 +74,7 @@ def serving(folder, *flags):
     import uvicorn
     from transformers.cli.serving import model_manager
 
-    # The imports take most of a server's start, so the models' processes are forks of one that has done them.
-    context, log = multiprocessing.get_context("forkserver"), folder.parent / f"{time.monotonic_ns()}.log"
-    context.set_forkserver_preload([__name__, "hf_quant_cache.cli.server"])
+    context, log = warm_context(), folder.parent / "model.log"
     port, codes = free_port(), []
     command = ["serve", str(folder), "--device", "cpu", "--port", str(port), *map(str, flags)]
     thread = threading.Thread(target=lambda: codes.append(main(command)), daemon=True)

@@ -17,7 +17,7 @@ from .servers import free_port, kernel_calls, pages, serving, wait_for
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")
-pytestmark = needs_batching
+pytestmark = [needs_batching, pytest.mark.filterwarnings("ignore:deprecated")]  # The client, on `max_tokens`.
 
 COARSE = Config("int8", [[1.5]] * 2, [[0.7]] * 2)  # So that an answer shows whether the cache was ours.
 TEXTS = some_texts(100, 90, 120)

@@ -1,8 +1,7 @@
-"""What each tensor-parallel rank runs, and one process alone for comparison: `python -m tests.serving.ranks FOLDER`."""
+"""What each tensor-parallel rank runs, and one process alone for comparison."""
 
+import gc
 import os
-import sys
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -38,7 +37,9 @@ def observe(model, config):
     return seen
 
 
-def main(folder):
+def run_rank(folder, environment):
+    os.environ.update(environment)
+    gc.freeze()
     sharding = DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]))
     seen = {}
     for path in sorted(folder.glob("*/config.json")):
@@ -46,7 +47,3 @@ def main(folder):
         seen[path.parent.name] = observe(model, Config.from_pretrained(path.parent / "scales"))
     torch.save(seen, folder / f"rank{os.environ['RANK']}.pt")
     torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

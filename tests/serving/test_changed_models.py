@@ -19,7 +19,7 @@ from .serve import (
     results_of,
 )
 
-pytestmark = needs_batching
+pytestmark = [needs_batching, pytest.mark.filterwarnings("ignore:Already found a `peft_config`")]
 
 [PROMPT] = random_prompts(100)
 

@@ -1,8 +1,5 @@
-import os
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +11,8 @@ from hf_quant_cache.formats import INT8, Scheme
 
 from ..families import FAMILIES
 from ..generation import logit_error
-from .ranks import observe
+from ..processes import warm_context
+from .ranks import observe, run_rank
 from .serve import needs_batching
 
 HEAD_SIZES = torch.tensor([1.0, 8.0, 64.0, 512.0])
@@ -48,18 +46,16 @@ def alone_and_ranks(tmp_path_factory):
         alone[model_type] = observe(model, config)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    shared |= {"CUDA_VISIBLE_DEVICES": ""} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.serving.ranks", folder],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-        )
+        warm_context().Process(target=run_rank, args=(folder, shared | {"RANK": rank, "LOCAL_RANK": rank}))
         for rank in "01"
     ]
+    for rank in ranks:
+        rank.start()
     try:
-        assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+        assert [rank.join(200) or rank.exitcode for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
