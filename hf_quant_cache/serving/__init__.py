@@ -1,4 +1,4 @@
-"""transformers' continuous batching over quantized pages. Its scheduler, sampler and threads stay as they are."""
+"""transformers' continuous batching over quantized pages. Its scheduler and threads stay as they are."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ __all__ = ["generate_batch", "init_continuous_batching"]
 def generate_batch(
     model: PreTrainedModel,
     inputs: Sequence[Sequence[int]],
-    cache_config: Config | Mapping[str, Any] | None = None,
+    cache_config: Config | Mapping[str, Any] | str | None = None,
     generation_config: GenerationConfig | None = None,
     continuous_batching_config: "ContinuousBatchingConfig | None" = None,
     *,
@@ -54,7 +54,7 @@ def generate_batch(
 
 def init_continuous_batching(
     model: PreTrainedModel,
-    cache_config: Config | Mapping[str, Any] | None = None,
+    cache_config: Config | Mapping[str, Any] | str | None = None,
     generation_config: GenerationConfig | None = None,
     continuous_batching_config: "ContinuousBatchingConfig | None" = None,
 ) -> "QuantizedBatchingManager":

@@ -1,7 +1,6 @@
 """transformers' continuous-batching manager, building our cache in place of its own."""
 
 import math
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -35,7 +34,7 @@ _REPLACEABLE_ATTENTION = ("eager", "paged|eager", "sdpa", "flex_attention", atte
 class ServedModel(stock.ContinuousMixin):
     """Runs transformers' `generate_batch` with our manager, whatever the generation config names."""
 
-    def __init__(self, model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | None) -> None:
+    def __init__(self, model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | str | None) -> None:
         self._model, self._cache_config, self.generation_config = model, cache_config, model.generation_config
 
     def init_continuous_batching(
@@ -76,7 +75,7 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         self.cache_config, self._hints = cache_config, hints
         self._made_for = deepcopy(batching), model.dtype, model.device
         self._kept_for: Identity | None = None  # The model whose prefixes a stopped manager holds.
-        self._is_elastic = model.device.type == "cpu" and batching.num_blocks is None and batching.num_sectors is None
+        self._is_sized = batching.num_blocks is not None or batching.num_sectors is not None
         with torch.inference_mode(False):
             self._fused_calls = torch.zeros((), dtype=torch.int64, device=model.device)
         self._bytes_per: dict[str, int] = {}  # Of the latest cache, which is a small one while memory is measured.
@@ -102,12 +101,18 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
     ) -> bool:
         """Whether a kept manager suits a later call. If so, it takes that call's generation settings."""
         asked = continuous_batching_config or self._made_for[0], self.model.dtype, self.model.device
-        is_large_enough = self._hints is None or (
-            workload_hints is not None and all(map(operator.le, _sizes(workload_hints), _sizes(self._hints)))
-        )
+        is_large_enough = workload_hints is None or self._has_room_for(workload_hints)
         if suits := cache_config == self.cache_config and asked == self._made_for and is_large_enough:
             self._set_defaults(generation_config or self.model.generation_config)
         return suits
+
+    def _has_room_for(self, hints: WorkloadHints) -> bool:
+        """False only if it was sized for an earlier call's requests, and a new manager would be larger."""
+        if self._is_sized or self._hints is None or not self._hints.max_generated_length or not self.batch_processor:
+            return True
+        return self.batch_processor.cache.can_hold_request(
+            hints.max_prompt_length + (hints.max_generated_length or math.inf)
+        )
 
     def _set_defaults(self, generation_config: GenerationConfig) -> None:
         Sampling.of(generation_config, {}, 1).try_out(self.model)  # `generate_batch` would only log the error.
@@ -219,7 +224,8 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         if batching.scheduler_type not in stock.SCHEDULER_MAPPING:
             known = ", ".join(stock.SCHEDULER_MAPPING)
             raise ValueError(f"Unknown `scheduler_type` {batching.scheduler_type!r}. Choose one of: {known}.")
-        cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes, self._is_elastic)
+        is_elastic = self.model.device.type == "cpu" and not self._is_sized
+        cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes, is_elastic)
         self._backend, block = cache.backend, max(each.bytes_per_block for each in cache.cache_allocators.values())
         self._bytes_per = {"slot": cache.recents.slot_bytes, "block": block, "sector": cache.bytes_per_sector}
         if cache.backend != "triton":  # Only now have the kernels had their check. The reference cannot be captured.
@@ -244,14 +250,10 @@ def _paged_config(model: PreTrainedModel, settings: Any, generation_config: Gene
     is_foreign = isinstance(settings, Mapping) and "backend" in settings and not names_our_backend(settings)
     if is_foreign or not isinstance(settings, Config | Mapping | str):
         raise ValueError(
-            f"`cache_config` must be a CompressedTensorsQuantizedCacheConfig, its dict or a format's name, "
+            "`cache_config` must be a CompressedTensorsQuantizedCacheConfig, its dict or a format's name, "
             f"got {settings!r:.200}."
         )
     return paged_config(model, settings)
-
-
-def _sizes(hints: WorkloadHints) -> tuple[int, float]:
-    return hints.num_requests, hints.max_prompt_length + (hints.max_generated_length or math.inf)
 
 
 def _table_columns(model: PreTrainedModel, batching: ContinuousBatchingConfig, hints: WorkloadHints | None) -> int:

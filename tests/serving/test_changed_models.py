@@ -126,12 +126,12 @@ def test_a_kept_manager_follows_each_calls_settings_and_gives_way_to_a_larger_ca
     model, kept = tiny_model(), []
 
     def answer(prompt=PROMPT, page_size=16, **settings):
-        config, pages = greedy(cache_config=DYNAMIC, **settings), batching(page_size=page_size)
+        config, pages = greedy(cache_config=DYNAMIC, **settings), batching(page_size=page_size, num_blocks=None)
         [result] = model.generate_batch([prompt], config, pages, persistent_manager=True).values()
         kept.append(model._cached_continuous_batching_manager)
         return result.generated_tokens
 
     first = answer()
     assert first[0] not in answer(suppress_tokens=first[:1]) and answer() == first
-    assert len(answer(PROMPT * 2)) == len(answer(page_size=32)) == 8
-    assert kept[0] is kept[1] is kept[2] is not kept[3] is not kept[4]
+    assert len(answer(PROMPT * 2)) == len(answer(PROMPT * 10)) == len(answer(page_size=32)) == 8
+    assert kept[0] is kept[1] is kept[2] is kept[3] is not kept[4] is not kept[5]
