@@ -8,6 +8,7 @@ from .arguments import Context as Context
 from .arguments import Exact as Exact
 from .arguments import Scoring as Scoring
 from .arguments import Store as Store
+from .dispatch import Plan as Plan
 from .dispatch import attend as attend
 from .dispatch import read as read
 from .dispatch import scatter as scatter

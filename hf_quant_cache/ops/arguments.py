@@ -26,9 +26,10 @@ class Store(NamedTuple):
 class Exact(NamedTuple):
     """The tokens that matter most, kept in 16 bits beside their codes. Centred layouts have them, and no others.
 
-    A row holds a balanced and rotated token from `formats.quantize_symmetric`, without a centre. Position `p` is
-    exact, in row `p - first` of its firsts, if it is one of the `FIRST_TOKENS` from `first`. It is exact in row
-    `p % RECENT_TOKENS` of its recents if `p >= max(recent_from, length - RECENT_TOKENS)`. Other rows hold any bytes.
+    A row holds a balanced and rotated token from `formats.quantize_symmetric`, without a centre. Slot `s` is exact, in
+    row `s - first` of its firsts, if it is one of the `FIRST_TOKENS` from `first`. It is exact in row
+    `s % RECENT_TOKENS` of its recents if it is one of the last `RECENT_TOKENS` and `s >= recent_from`. Other rows hold
+    any bytes.
     """
 
     # int16 [any, heads, FIRST_TOKENS, exact_width]. The first axis may have any stride that is a multiple of 8.
@@ -42,9 +43,10 @@ class Exact(NamedTuple):
 class Context(NamedTuple):
     """Which tokens of which sequences an operation sees.
 
-    Position `p` of sequence `b` is in slot `p % page_tokens` of page `block_table[b, p // page_tokens % entries]`: the
-    table is a ring, which only a sliding layer wraps. The live positions are `[length - window, length)`, cut to
-    `[origin, origin + columns)`, whose page exists. Nothing else is read.
+    Sequence `b` keeps position `p` in slot `s = p - shifts[b]`, which is token `s % page_tokens` of page
+    `block_table[b, s // page_tokens % entries]`: the table is a ring, which only a sliding layer wraps. The live
+    positions are `[length - window, length)`, cut to `[origin, origin + columns)`, whose slot and page exist. Nothing
+    else is read.
     """
 
     block_table: Tensor  # Contiguous int32 [batch, entries]. An entry outside the store, such as -1, has no page.
@@ -54,6 +56,8 @@ class Context(NamedTuple):
     columns: int
     exact: Exact | None = None
     counter: Tensor | None = None  # int64 []. A write copies an int `length` into it, which saves a launch.
+    # Contiguous int32 [batch], not negative: histories of different lengths as one batch, padded on the left.
+    shifts: Tensor | None = None
 
 
 class Scoring(NamedTuple):

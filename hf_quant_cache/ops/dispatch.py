@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..formats import MODEL_DTYPES
 from . import traced
-from .arguments import POSITION_LIMIT, Context, Pair, Scoring, Store
+from .arguments import POSITION_LIMIT, Context, Exact, Pair, Scoring, Store
 from .backends import kernels
 
 
@@ -13,8 +13,8 @@ def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
     """Quantize `keys` and `values` `[batch, heads, tokens, width]` into the positions just before `context.length`.
 
     A sequence that is longer than `origin + columns` is left as it is. The window is ignored. A token gets no codes
-    if its page is missing, or so old that a newer one has its entry in the table; it may be exact all the same.
-    Writing one token twice changes nothing. See `reference/writing.py` for the centres.
+    if it has no slot, or if its page is missing or so old that a newer one has its entry in the table; without a page
+    it may be exact all the same. Writing one token twice changes nothing. `reference/writing.py` has the centres.
     """
     check_context(store, context)
     check_states(store, context.block_table.shape[0], keys, values)
@@ -67,6 +67,26 @@ def attend(
     return traced.attend(*traced.flatten(store, context), query, *scoring[:5], *(own or (None, None)))
 
 
+class Plan:
+    """One step's attention, for all the layers that share its `context`, whose `exact` is None."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def attend(
+        self,
+        store: Store,
+        exact: Exact | None,
+        query: Tensor,
+        scoring: Scoring,
+        new: Pair | None = None,
+        own: Pair | None = None,
+    ) -> Tensor | str:
+        """`attend` on one layer, or the reason why the kernels cannot take these arguments."""
+        context = self.context._replace(exact=exact)
+        return attention_problem(store, context, query, scoring) or attend(store, context, query, scoring, new, own)
+
+
 def attention_problem(store: Store, context: Context, query: Tensor, scoring: Scoring) -> str | None:
     """Why `attend` cannot take these arguments, if it cannot."""
     if query.ndim != 4 or query.dtype not in MODEL_DTYPES:
@@ -101,7 +121,7 @@ def check_states(store: Store, batch: int, keys: Tensor, values: Tensor) -> None
 
 
 def check_context(store: Store, context: Context) -> None:
-    table, length, window, origin, columns, exact, _ = context
+    table, length, window, origin, columns, exact, _, shifts = context
     device = store.pages.device
     if window < 0 or origin < 0 or columns < 0 or window + origin + columns >= POSITION_LIMIT:
         raise ValueError(f"A window, an origin and columns must be positive, and below {POSITION_LIMIT} together.")
@@ -114,3 +134,7 @@ def check_context(store: Store, context: Context) -> None:
         fits = length.shape in ((), table.shape[:1]) and length.is_contiguous()
         if not fits or length.dtype != torch.int64 or length.device != device:
             raise ValueError("A length must be an int, or contiguous int64 [] or [batch] on the store's device.")
+    if shifts is not None:
+        fits = shifts.shape == table.shape[:1] and shifts.is_contiguous()
+        if not fits or shifts.dtype != torch.int32 or shifts.device != device:
+            raise ValueError("The shifts must be contiguous int32 [batch] on the store's device.")

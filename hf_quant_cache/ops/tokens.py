@@ -49,12 +49,17 @@ def column_positions(context: Context) -> Tensor:
     return (context.origin + torch.arange(context.columns, device=table.device)).expand(len(table), -1)
 
 
+def shifts_of(context: Context) -> Tensor | int:
+    """A position less this is its slot. As a tensor it is `[batch, 1]`."""
+    return 0 if context.shifts is None else context.shifts[:, None].clamp(min=0)
+
+
 def find_slots(store: Store, context: Context, positions: Tensor, wanted: Tensor) -> Slots:
-    """The `wanted` ones of `positions` `[batch, tokens]` are live if their page exists."""
-    page_tokens, table = store.layout.page_tokens, context.block_table
-    page = table.gather(1, positions // page_tokens % table.shape[1]).long()
-    live = wanted & (positions >= 0) & (page >= 0) & (page < len(store.pages))
-    return Slots(page.where(live, 0), positions % page_tokens, live)
+    """The `wanted` ones of `positions` `[batch, tokens]` are live if their slot and its page exist."""
+    page_tokens, table, slots = store.layout.page_tokens, context.block_table, positions - shifts_of(context)
+    page = table.gather(1, slots // page_tokens % table.shape[1]).long()
+    live = wanted & (slots >= 0) & (page >= 0) & (page < len(store.pages))
+    return Slots(page.where(live, 0), slots % page_tokens, live)
 
 
 def live_slots(store: Store, context: Context) -> Slots:

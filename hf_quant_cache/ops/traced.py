@@ -11,7 +11,8 @@ from .layout import LAYOUTS
 
 # A custom op takes no tuples of mixed kinds, so every op starts with a flattened store and context.
 _FLAT = (
-    "Tensor{}[] memory, Tensor table, Tensor? constants, Tensor? marks, Tensor? length, SymInt[] numbers, str backend"
+    "Tensor{}[] memory, Tensor table, Tensor? shifts, Tensor? constants, Tensor? marks, Tensor? length, "
+    "SymInt[] numbers, str backend"
 )
 _FLAT_COUNT = _FLAT.count(",") + 1
 _SCORING = "float scale, float softcap, Tensor? sinks, Tensor? mask, SymInt causal_window"
@@ -24,14 +25,15 @@ def flatten(store: Store, context: Context) -> tuple[Any, ...]:
     memory, marks = (
         ([store.pages], None) if exact is None else ([store.pages, exact.firsts, exact.recents], exact.marks)
     )
-    return memory, context.block_table, store.constants, marks, length_tensor, numbers, store.backend
+    return memory, context.block_table, context.shifts, store.constants, marks, length_tensor, numbers, store.backend
 
 
 def _unflatten(arguments: tuple[Any, ...]) -> tuple[Store, Context]:
-    memory, table, constants, marks, length_tensor, numbers, backend = arguments[:_FLAT_COUNT]
+    memory, table, shifts, constants, marks, length_tensor, numbers, backend = arguments[:_FLAT_COUNT]
     layout, length, window, origin, columns = numbers
     exact = None if marks is None else Exact(memory[1], memory[2], marks)
-    context = Context(table, length if length_tensor is None else length_tensor, window, origin, columns, exact)
+    length = length if length_tensor is None else length_tensor
+    context = Context(table, length, window, origin, columns, exact, shifts=shifts)
     return Store(LAYOUTS[int(layout)], memory[0], constants, backend), context
 
 

@@ -60,7 +60,7 @@ def _store(store: Store) -> tuple:
 
 
 def _context(store: Store, context: Context) -> tuple:
-    table, length, window, origin, columns, exact, counter = context
+    table, length, window, origin, columns, exact, counter, shifts = context
     return (
         *_store(store),
         to_dlpack(table),
@@ -70,6 +70,7 @@ def _context(store: Store, context: Context) -> tuple:
         columns,
         exact and tuple(map(to_dlpack, exact)),
         None if counter is None else to_dlpack(counter),
+        None if shifts is None else to_dlpack(shifts),
     )
 
 

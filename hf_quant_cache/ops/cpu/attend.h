@@ -72,7 +72,7 @@ static void open_row(Row *row, const Job *job, const Head *head, int64_t index) 
 }
 
 /* False if none of the team's rows sees any of the chunk. */
-static bool find_biases(Team *team, const Chunk *chunk, const Job *job) {
+static bool find_biases(Team *team, const Chunk *chunk, const Job *job, const Head *head) {
     const Row *rows = team->rows;
     bool sees[MAX_ROWS], any_sees = false;
     for (int r = 0; r < team->count; r++) {
@@ -80,7 +80,7 @@ static bool find_biases(Team *team, const Chunk *chunk, const Job *job) {
             team->bias_of[r] = team->bias_of[r - 1], sees[r] = sees[r - 1];
         else
             team->bias_of[r] = find_bias(team->biases[r], &sees[r], &rows[r], chunk, job->attention->mask.element,
-                                         job->context->origin);
+                                         head->columns.start);
         any_sees |= sees[r];
     }
     team->is_biased = false;
@@ -141,7 +141,7 @@ static void attend_chunk(Workspace *space, const Job *job, const Head *head, int
         Product product = {space->panel, .adds = is_value, .upcoming = &team->upcoming};
         for (int first = 0; first < row_count; first += MAX_ROWS) {
             team->rows = space->rows + first, team->count = (int)min64(row_count - first, MAX_ROWS);
-            if (!is_value) is_seen[first / MAX_ROWS] = find_biases(team, chunk, job);
+            if (!is_value) is_seen[first / MAX_ROWS] = find_biases(team, chunk, job, head);
             if (!is_seen[first / MAX_ROWS]) continue;
             multiply_team(&product, space, job, head, &layout->sides[is_value]);
             if (!is_value)
@@ -176,8 +176,8 @@ static void attend_split(Workspace *space, const Job *job, const Head *head, int
         attend_chunk(space, job, head, row_count);
     }
     if (!job->attention->own[KEYS].data) return;
-    const Range columns = {context->origin, context->origin + context->columns};
-    const Range own = overlap(overlap((Range){head->length, head->length + job->steps}, columns), visible);
+    const Range added = {max64(head->length, 0), head->length + job->steps};
+    const Range own = overlap(overlap(added, head->columns), visible);
     for (int64_t first = own.start + split * FLOAT_CHUNK; first < own.stop; first += job->splits * FLOAT_CHUNK) {
         open_own_chunk(&space->chunk, job->attention->own, (Range){first, min64(first + FLOAT_CHUNK, own.stop)});
         attend_chunk(space, job, head, row_count);

@@ -118,12 +118,12 @@ static bool open_length(Context *context, PyObject *length, PyObject *counter) {
 
 static int open_context(PyObject *arguments, void *target) {
     Context *context = target;
-    PyObject *layout, *pages, *constants, *table_capsule, *length, *exact, *counter;
+    PyObject *layout, *pages, *constants, *table_capsule, *length, *exact, *counter, *shifts_capsule;
     long long window, origin, columns;
     int threads;
     REQUIRE(PyTuple_Check(arguments), "the context must be a tuple");
-    if (!PyArg_ParseTuple(arguments, "OOOiOOLLLOO", &layout, &pages, &constants, &threads, &table_capsule, &length,
-                          &window, &origin, &columns, &exact, &counter) ||
+    if (!PyArg_ParseTuple(arguments, "OOOiOOLLLOOO", &layout, &pages, &constants, &threads, &table_capsule, &length,
+                          &window, &origin, &columns, &exact, &counter, &shifts_capsule) ||
         !open_store(context, layout, pages, constants))
         return 0;
     REQUIRE((window | origin | columns) >> 40 == 0, "a window, an origin and columns must be 0 to 2**40");
@@ -133,6 +133,11 @@ static int open_context(PyObject *arguments, void *target) {
     if (!table) return 0;
     REQUIRE(table->shape[1] > 0, "table must have at least one entry");
     context->table = data_of(table), context->batch = table->shape[0], context->entries = table->shape[1];
+    if (shifts_capsule != Py_None) {
+        const Tensor *shifts = open_dense(shifts_capsule, "shifts", TYPE_INT, 32, 1, &context->batch, 0);
+        if (!shifts) return 0;
+        context->shifts = data_of(shifts);
+    }
     return open_exact(context, exact) && open_length(context, length, counter);
 }
 

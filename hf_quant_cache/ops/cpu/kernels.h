@@ -47,6 +47,7 @@ typedef struct {
     const int64_t *lengths; /* [batch], or [1] with `lengths_step` 0. */
     int64_t lengths_step;
     int64_t *counter;
+    const int32_t *shifts; /* [batch], or NULL. */
 
     Array firsts, recents; /* int16 */
     const int32_t *marks;  /* [batch, 4], or NULL without exact tokens. */

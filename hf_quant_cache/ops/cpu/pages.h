@@ -23,10 +23,11 @@ INLINE bool contains(Range range, int64_t position) { return position >= range.s
 /* Positions this large cannot be live, and nothing computed from smaller ones overflows. */
 static const int64_t POSITION_LIMIT = (int64_t)1 << 48;
 
-/* One head of one sequence. */
+/* One head of one sequence. Its positions are slots: the sequence's shift has been taken off. */
 typedef struct {
     const Context *context;
     int64_t sequence, head, length;
+    Range columns; /* Of a mask and of what is read. They may start before slot 0. */
     Range live;
     Range firsts, recents; /* The exact positions. A token that is in both is read from the recents. */
     int64_t recent_from;
@@ -34,9 +35,11 @@ typedef struct {
 
 INLINE Head head_of(const Context *context, int64_t sequence, int64_t head) {
     const int64_t given = context->lengths ? context->lengths[sequence * context->lengths_step] : context->length;
-    const int64_t length = max64(-POSITION_LIMIT, min64(given, POSITION_LIMIT));
-    const Range columns = {context->origin, context->origin + context->columns};
-    Head result = {context, sequence, head, length, overlap((Range){length - context->window, length}, columns)};
+    const int64_t shift = context->shifts ? max64(context->shifts[sequence], 0) : 0;
+    const int64_t length = max64(-POSITION_LIMIT, min64(given, POSITION_LIMIT)) - shift;
+    Head result = {context, sequence, head, length};
+    result.columns = (Range){context->origin - shift, context->origin + context->columns - shift};
+    result.live = overlap((Range){max64(length - context->window, 0), length}, result.columns);
     result.recents = (Range){length, length};
     if (!context->marks) return result;
     const int32_t *marks = context->marks + 4 * sequence;

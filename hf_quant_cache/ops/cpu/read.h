@@ -143,11 +143,11 @@ static void finish_rows(char *target, int64_t stride, Element element, float *ro
 static void read_tile(const Array *states, const Head *head, const Side *side, int64_t first) {
     const Context *context = head->context;
     const Range positions = {first, first + TILE}, live = overlap(positions, head->live);
-    const Range wanted = overlap(positions, (Range){context->origin, context->origin + context->columns});
+    const Range wanted = overlap(positions, head->columns);
     const uint8_t *record = size_of(live) ? record_of(head, first) : NULL;
     if (!record || size_of(live) < size_of(wanted))
         for (int64_t position = wanted.start; position < wanted.stop; position++)
-            memset(row_of(states, head->sequence, head->head, position - context->origin), 0,
+            memset(row_of(states, head->sequence, head->head, position - head->columns.start), 0,
                    (size_t)side->width * element_size(states->element));
     if (!record) return;
 
@@ -165,18 +165,18 @@ static void read_tile(const Array *states, const Head *head, const Side *side, i
             const int16_t *exact = exact_row(head, position);
             if (exact) load_exact(rows + (position - first) * width, exact, side, exact_scale(exact, side));
         }
-    finish_rows(row_of(states, head->sequence, head->head, live.start - context->origin), states->byte_stride[2],
+    finish_rows(row_of(states, head->sequence, head->head, live.start - head->columns.start), states->byte_stride[2],
                 states->element, rows + (live.start - first) * width, (int)size_of(live), head, side);
 }
 
 static void read_states(const Context *context, const Array states[2]) {
-    const int64_t base = context->origin / READ_BLOCK * READ_BLOCK, stop = context->origin + context->columns;
-    const int64_t blocks = (stop - base + READ_BLOCK - 1) / READ_BLOCK, heads = context->layout.heads;
+    const int64_t lead = context->shifts ? TILE - 1 : context->origin % TILE; /* Of the first tile, before column 0. */
+    const int64_t blocks = (lead + context->columns + READ_BLOCK - 1) / READ_BLOCK, heads = context->layout.heads;
     const int64_t tasks = context->batch * heads * blocks;
 #pragma omp parallel for num_threads(context->threads) if (tasks >= PARALLEL_BLOCKS) schedule(static)
     for (int64_t task = 0; task < tasks; task++) {
         const Head head = head_of(context, task / blocks / heads, task / blocks % heads);
-        const int64_t start = base + task % blocks * READ_BLOCK;
+        const int64_t start = (head.columns.start & -TILE) + task % blocks * READ_BLOCK, stop = head.columns.stop;
         for (int is_value = 0; is_value < 2; is_value++)
             for (int64_t first = start; states[is_value].data && first < min64(start + READ_BLOCK, stop); first += TILE)
                 read_tile(&states[is_value], &head, &context->layout.sides[is_value], first);

@@ -77,7 +77,7 @@ static void write_page(const Head *head, int64_t index, const Array states[2], f
     const Range added = {max64(head->length - states[KEYS].shape[2], 0), head->length};
     const int64_t number = added.start / page_tokens + index;
     const Range page = {number * page_tokens, min64((number + 1) * page_tokens, added.stop)};
-    if (!size_of(overlap(page, added)) || head->length > context->origin + context->columns) return;
+    if (!size_of(overlap(page, added)) || head->length > head->columns.stop) return;
     const bool fits_table = number > (added.stop - 1) / page_tokens - context->entries;
     uint8_t *record = fits_table ? record_of(head, page.start) : NULL;
     for (int is_value = 0; is_value < 2; is_value++) {

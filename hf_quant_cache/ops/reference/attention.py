@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..arguments import Context, Pair, Scoring, Store
 from ..layout import Side
-from ..tokens import column_positions, lengths_of, live_slots
+from ..tokens import column_positions, lengths_of, live_slots, shifts_of
 from .reading import read_side, static_scales
 from .writing import write
 
@@ -19,7 +19,7 @@ def attend(
     is_seen, positions, end = live_slots(store, context).live, column_positions(context), lengths_of(context)
     if own is not None:
         index, end = positions - end, end + own[0].shape[2]
-        is_own = (index >= 0) & (positions < end)
+        is_own = (index >= 0) & (positions < end) & (positions >= shifts_of(context))
         index = index.where(is_own, 0)[:, None, :, None]
         keys, values = (
             states.take_along_dim(index, 2).where(is_own[:, None, :, None], stored)

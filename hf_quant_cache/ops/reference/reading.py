@@ -6,7 +6,7 @@ from torch import Tensor
 from ... import formats
 from ..arguments import Context, Exact, Store
 from ..layout import FIRST_TOKENS, RECENT_TOKENS, Side
-from ..tokens import centres_of, column_positions, exact_of, lengths_of, live_slots, read_tokens
+from ..tokens import centres_of, column_positions, exact_of, lengths_of, live_slots, read_tokens, shifts_of
 
 
 def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Tensor | None, Tensor | None]:
@@ -62,12 +62,12 @@ def exact_states(rows: Tensor, side: Side, index: Tensor, row: Tensor) -> Tensor
 
 def _with_exact_tokens(states: Tensor, context: Context, exact: Exact, side: Side) -> Tensor:
     first, recent_from, firsts, recents = marks_of(exact)
-    positions = column_positions(context)
-    is_first = (positions >= first) & (positions < first + FIRST_TOKENS)
-    is_recent = positions >= recent_from.maximum(lengths_of(context) - RECENT_TOKENS)
+    slots, end = column_positions(context) - shifts_of(context), lengths_of(context) - shifts_of(context)
+    is_first = (slots >= first) & (slots < first + FIRST_TOKENS)
+    is_recent = slots >= recent_from.maximum(end - RECENT_TOKENS)
     for rows, index, row, is_exact in (
-        (exact.firsts, firsts, (positions - first) % FIRST_TOKENS, is_first),
-        (exact.recents, recents, positions % RECENT_TOKENS, is_recent),
+        (exact.firsts, firsts, (slots - first) % FIRST_TOKENS, is_first),
+        (exact.recents, recents, slots % RECENT_TOKENS, is_recent),
     ):
         states = exact_states(rows, side, index, row).where(is_exact[:, None, :, None], states)
     return states

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from ... import formats
 from ..arguments import Context, Exact, Store
 from ..layout import FIRST_TOKENS, RECENT_TOKENS, Side
-from ..tokens import Slots, Tokens, centres_of, exact_of, find_slots, lengths_of, write_tokens
+from ..tokens import Slots, Tokens, centres_of, exact_of, find_slots, lengths_of, shifts_of, write_tokens
 from .reading import balance_of, exact_states, marks_of, static_scales
 
 
@@ -18,15 +18,16 @@ def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
         context.counter.fill_(context.length)
     if not count:
         return
-    end = lengths_of(context)
+    shifts = shifts_of(context)
+    end = lengths_of(context) - shifts  # From here on, each sequence's positions count from its own slot 0.
     start = end - count
     # Whole pages, from the one that takes the first new token.
     offsets = torch.arange((count + 2 * page_tokens - 2) // page_tokens * page_tokens, device=end.device)
     positions = start // page_tokens * page_tokens + offsets
-    is_written = (positions < end) & (end <= context.origin + context.columns)
+    is_written = (positions < end) & (end + shifts <= context.origin + context.columns)
     is_new = is_written & (positions >= start) & (positions >= 0)
     fits_table = positions // page_tokens > (end - 1) // page_tokens - context.block_table.shape[1]
-    slots = find_slots(store, context, positions, is_written & fits_table)
+    slots = find_slots(store, context, positions + shifts, is_written & fits_table)
     for side, states in zip(store.layout.sides, (keys, values), strict=True):
         states = _rotated(store, side, states).take_along_dim(
             (positions - start).clamp(0, count - 1)[:, None, :, None], 2

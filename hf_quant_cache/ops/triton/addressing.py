@@ -18,7 +18,10 @@ POSITION_LIMIT = tl.constexpr(arguments.POSITION_LIMIT)
 
 
 class Head(NamedTuple):
-    """Pointers are to this head's own part. What a layout lacks has a stand-in that is never read."""
+    """Pointers are to this head's own part. What a layout lacks has a stand-in that is never read.
+
+    Its positions are slots: the sequence's shift has been taken off, so `length` and `origin` may be negative.
+    """
 
     pages: tl.tensor
     page_stride: tl.tensor
@@ -31,14 +34,19 @@ class Head(NamedTuple):
     first: tl.tensor
     recent_from: tl.tensor
     length: tl.tensor
+    origin: tl.tensor
 
 
 @triton.jit
 def open_head(memory: tl.tuple, counts: tl.tuple, sequence: tl.tensor, head: tl.tensor, L: tl.constexpr) -> Head:
-    pages, page_stride, constants, table, lengths, lengths_stride, _, marks, firsts, firsts_stride, recents = memory
-    page_count, entries, firsts_count, recents_count, length = counts
+    pages, page_stride, constants, marks, firsts, firsts_stride, recents = memory[0]
+    table, lengths, lengths_stride, shifts, _ = memory[1]
+    page_count, firsts_count, recents_count, entries, length, origin = counts
     if lengths is not None:
         length = tl.minimum(tl.maximum(tl.load(lengths + sequence * lengths_stride), 0), POSITION_LIMIT).to(tl.int32)
+    if shifts is not None:
+        shift = tl.minimum(tl.maximum(tl.load(shifts + sequence), 0), POSITION_LIMIT)
+        length, origin = length - shift, origin - shift
     table += sequence.to(tl.int64) * entries
     own_constants = table if constants is None else constants + head * L.constants_width
     if L.is_centred:
@@ -63,6 +71,7 @@ def open_head(memory: tl.tuple, counts: tl.tuple, sequence: tl.tensor, head: tl.
         first,
         recent_from,
         length,
+        origin,
     )
 
 

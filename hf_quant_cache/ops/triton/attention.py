@@ -79,12 +79,12 @@ def attention_kernel(
     output: tl.tensor,  # Contiguous [batch, steps, heads * group, value width]
     scratch: tl.tuple,  # The splits' states and tickets.
     page_count: tl.int32,
-    entries: tl.int32,
     firsts_count: tl.int32,
     recents_count: tl.int32,
+    entries: tl.int32,
     length: tl.int32,
-    window: tl.int32,
     origin: tl.int32,
+    window: tl.int32,
     columns: tl.int32,
     group: tl.int32,  # Query heads per KV head.
     steps: tl.int32,
@@ -105,11 +105,11 @@ def attention_kernel(
     row_blocks = tl.cdiv(group * steps, T.rows)
     sequence, head = program // row_blocks // L.heads, program // row_blocks % L.heads
     first_row = (row_blocks - 1 - program % row_blocks) * T.rows  # Later rows see more, so they start first.
-    h = open_head(memory, (page_count, entries, firsts_count, recents_count, length), sequence, head, L)
+    h = open_head(memory, (page_count, firsts_count, recents_count, entries, length, origin), sequence, head, L)
     exact_from = tl.maximum(h.recent_from, h.length - RECENT_TOKENS)
     if T.writes:
         count_length(memory, length)
-        is_written = h.length <= origin + columns
+        is_written = h.length <= h.origin + columns
         new_keys = new_states(keys, sequence, head, h.length - 1)
         new_values = new_states(values, sequence, head, h.length - 1)
         if L.is_centred:
@@ -124,8 +124,8 @@ def attention_kernel(
 
     is_row, query_heads, step = _query_rows(first_row, head, group, steps, T)
     first_position = h.length - (0 if T.has_own else steps)
-    lowest = tl.maximum(origin, first_position + first_row // group - causal_window + 1)
-    highest = origin + columns
+    lowest = tl.maximum(tl.maximum(h.origin, 0), first_position + first_row // group - causal_window + 1)
+    highest = h.origin + columns
     if T.is_causal:
         highest = tl.minimum(highest, first_position + (first_row + T.rows - 1) // group + 1)
     start, stop = tl.maximum(lowest, h.length - window), tl.minimum(highest, h.length)
@@ -149,7 +149,7 @@ def attention_kernel(
 
     mask_rows = h.table
     if T.has_mask:
-        mask_rows = mask + (sequence.to(tl.int64) * mask_batch_stride - origin)
+        mask_rows = mask + (sequence.to(tl.int64) * mask_batch_stride - h.origin)
         if T.mask_has_rows:
             mask_rows += query_heads.to(tl.int64) * mask_head_stride + step.to(tl.int64) * mask_step_stride
     rows = Rows(first_position + step, mask_rows, causal_window, softcap, start, stop, exact_from)

@@ -40,7 +40,7 @@ def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
     part = launch.facts[0].part_tokens
     parts = (tokens + 2 * part - 2) // part  # The first token may be anywhere in its part.
     memory, counts = _describe_context(store, context, context.counter)
-    numbers = (*counts, context.origin + context.columns, tokens, parts)
+    numbers = (*counts, context.columns, tokens, parts)
     tuples = (memory, _strided(keys), _strided(values))
     launch((batch * heads * parts, 2, 1), launch.device.current_stream(), tuples, numbers)
 
@@ -60,14 +60,15 @@ def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Ten
         empty_states(store, context, side) if is_wanted else None
         for side, is_wanted in zip(store.layout.sides, wanted, strict=True)
     )
-    table, _, window, origin, columns, _, _ = context
+    table, _, window, origin, columns, _, _, shifts = context
     if columns and len(table) and any(wanted):
         launch = read_launcher(store.layout, describe(table.device))
         block = launch.facts[1].block
-        blocks = -(-(origin + columns) // block) - origin // block
+        lead = origin % block if shifts is None else block - 1  # Of the first block, before column 0.
+        blocks = -(-(lead + columns) // block)
         memory, counts = _describe_context(store, context, None)
         grid = (len(table) * store.layout.heads * blocks, 2, 1)
-        numbers = (*counts, window, origin, columns, blocks)
+        numbers = (*counts, window, columns, blocks)
         launch(grid, launch.device.current_stream(), (memory, (keys, values)), numbers)
     return keys, values
 
@@ -86,7 +87,7 @@ def attend(
         return output
 
     scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
-    _, _, window, origin, columns, _, counter = context
+    _, _, window, _, columns, _, counter, _ = context
     mask_strides: tuple[int, ...] = (0, 0, 0)
     if mask is not None:
         mask = with_contiguous_rows(mask)
@@ -111,7 +112,7 @@ def attend(
     extras = (mask, None if sinks is None else with_contiguous_rows(sinks), qk_scale, v_scale)
     if not 0 < causal_window < POSITION_LIMIT:
         causal_window = POSITION_LIMIT
-    numbers = (*counts, window, origin, columns, group, steps, causal_window, *mask_strides, scale, softcap)
+    numbers = (*counts, window, columns, group, steps, causal_window, *mask_strides, scale, softcap)
     scratch, stream = scratch_of(device), device.current_stream()
     if (plan := plans.get((layout, device, step))) is None:
         example = (memory, _strided(query), keys, values, extras, output, scratch.take(stream, 0, 0))
@@ -138,7 +139,7 @@ def _strided(states: Tensor) -> tuple[Tensor, int, int, int]:
 def _describe_context(store: Store, context: Context, counter: Tensor | None) -> tuple[tuple[Any, ...], ...]:
     """The two tuples that `open_head` takes."""
     _, pages, constants, _ = store
-    table, length, _, _, _, exact, _ = context
+    table, length, _, origin, _, exact, _, shifts = context
     lengths = lengths_stride = firsts = firsts_stride = recents = marks = None
     firsts_count = recents_count = 0
     if not isinstance(length, int):
@@ -148,8 +149,8 @@ def _describe_context(store: Store, context: Context, counter: Tensor | None) ->
     if exact is not None:
         firsts, recents, marks = exact
         firsts_stride, firsts_count, recents_count = firsts.stride()[0], firsts.shape[0], recents.shape[0]
-    stride = pages.stride()[0]
+    layer = pages, pages.stride()[0], constants, marks, firsts, firsts_stride, recents
     return (
-        (pages, stride, constants, table, lengths, lengths_stride, counter, marks, firsts, firsts_stride, recents),
-        (pages.shape[0], table.shape[1], firsts_count, recents_count, length),
+        (layer, (table, lengths, lengths_stride, shifts, counter)),
+        (pages.shape[0], firsts_count, recents_count, table.shape[1], length, origin),
     )

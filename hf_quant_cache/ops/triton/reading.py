@@ -25,9 +25,10 @@ from .unpacking import load_codes, unpack_token_scales
 def _read_side(
     h: Head, output: tl.tensor, first: tl.tensor, view: tl.tuple, BLOCK: tl.constexpr, L: tl.constexpr, S: tl.constexpr
 ) -> None:
-    first_row, window, origin, columns = view
+    first_row, window, columns = view
     DTYPE: tl.constexpr = output.dtype.element_ty
     positions = first + tl.arange(0, BLOCK)
+    first = tl.maximum(first, 0)  # A block before slot 0 reads that one, and drops it.
     pages, slots, found = locate(h, first, BLOCK, 1, L)
     tile_pages, tile_slots, _ = locate(h, first, BLOCK, TILE, L)
     x = load_codes(tile_pages, tile_slots, False, S).to(tl.float32) * S.half_unit
@@ -49,9 +50,9 @@ def _read_side(
         x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # NaN stays.
     else:
         x = round_to(x - tl.load(h.constants + S.constants_at + 1), DTYPE) * tl.load(h.constants + S.constants_at)
-    is_live = found & (positions >= h.length - window) & (positions < h.length)
+    is_live = found & (positions >= tl.maximum(h.length - window, 0)) & (positions < h.length)
     x = tl.where(is_live[:, None], round_to(x, DTYPE), 0.0).to(DTYPE)
-    column, channels = (positions - origin)[:, None], tl.arange(0, S.span)[None, :]
+    column, channels = (positions - h.origin)[:, None], tl.arange(0, S.span)[None, :]
     is_stored = (column >= 0) & (column < columns) & (channels < S.width)
     tl.store(output + (first_row + column) * S.width + channels, x, is_stored)
 
@@ -61,12 +62,12 @@ def read_kernel(
     memory: tl.tuple,
     outputs: tl.tuple,  # Contiguous keys and values [batch, heads, columns, width]; None if not wanted.
     page_count: tl.int32,
-    entries: tl.int32,
     firsts_count: tl.int32,
     recents_count: tl.int32,
+    entries: tl.int32,
     length: tl.int32,
-    window: tl.int32,
     origin: tl.int32,
+    window: tl.int32,
     columns: tl.int32,
     blocks: tl.int32,
     L: tl.constexpr,
@@ -75,10 +76,10 @@ def read_kernel(
     """A program has one block of one head's keys or values."""
     keys, values = outputs
     owner = tl.program_id(0) // blocks
-    counts = (page_count, entries, firsts_count, recents_count, length)
+    counts = (page_count, firsts_count, recents_count, entries, length, origin)
     h = open_head(memory, counts, owner // L.heads, owner % L.heads, L)
-    first = (origin // T.block + tl.program_id(0) % blocks) * T.block
-    view = (owner.to(tl.int64) * columns, window, origin, columns)
+    first = (h.origin & -T.block) + tl.program_id(0) % blocks * T.block
+    view = (owner.to(tl.int64) * columns, window, columns)
     if tl.program_id(1) == 0:
         if keys is not None:
             _read_side(h, keys, first, view, T.block, L, L.keys)

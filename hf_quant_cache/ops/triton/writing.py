@@ -166,7 +166,7 @@ def new_states(states: tl.tuple, sequence: tl.tensor, head: tl.tensor, start: tl
 
 @triton.jit
 def count_length(memory: tl.tuple, length: tl.tensor) -> None:
-    counter = memory[6]
+    counter = memory[1][4]
     if counter is not None:
         tl.store(counter, length.to(tl.int64), tl.program_id(0) + tl.program_id(1) == 0)
 
@@ -190,11 +190,12 @@ def write_kernel(
     keys: tl.tuple,  # [batch, heads, tokens, width]
     values: tl.tuple,
     page_count: tl.int32,
-    entries: tl.int32,
     firsts_count: tl.int32,
     recents_count: tl.int32,
+    entries: tl.int32,
     length: tl.int32,
-    longest: tl.int32,
+    origin: tl.int32,
+    columns: tl.int32,
     tokens: tl.int32,
     parts: tl.int32,
     L: tl.constexpr,
@@ -203,9 +204,9 @@ def write_kernel(
     """A program has one part of one head's keys or values."""
     part, owner = tl.program_id(0) % parts, tl.program_id(0) // parts
     sequence, head = owner // L.heads, owner % L.heads
-    h = open_head(memory, (page_count, entries, firsts_count, recents_count, length), sequence, head, L)
+    h = open_head(memory, (page_count, firsts_count, recents_count, entries, length, origin), sequence, head, L)
     count_length(memory, length)
-    if h.length <= longest:
+    if h.length <= h.origin + columns:
         if tl.program_id(1) == 0:
             _write_side(h, new_states(keys, sequence, head, h.length - tokens), part, T.chunk, L, L.keys)
         else:
