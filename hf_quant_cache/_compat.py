@@ -23,6 +23,12 @@ StaticCompressedLayer: Any = getattr(cache_utils, "StaticCompressedLayer", Dynam
 HAS_INDEXED_LAYERS = hasattr(cache_utils, "DynamicCompressedLayer")
 
 
+# Earlier releases give these no causal mask in some steps, or cannot take a step without one.
+UNCUTTABLE_IN_THIS_RELEASE = frozenset(
+    () if HAS_CONTINUOUS_BATCHING else ("big_bird", "doge", "git", "megatron-bert", "moshi", "rembert", "roformer")
+)
+
+
 def require_continuous_batching() -> None:
     if not HAS_CONTINUOUS_BATCHING:
         raise ValueError(

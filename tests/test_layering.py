@@ -11,7 +11,7 @@ KERNEL_LAYERS = ["formats", "ops", "storage"]
 # From the bottom up. A new package or module has to be given its place here.
 LAYERS = [
     *KERNEL_LAYERS,
-    *("_compat", "layer_specs", "checkpoint", "config", "named_formats"),
+    *("sums", "_compat", "layer_specs", "checkpoint", "config", "named_formats"),
     *("cache", "integration", "linears", "serving"),
     *("texts", "evaluation", "calibration", "bench", "__init__", "cli", "__main__"),
 ]

@@ -1,4 +1,4 @@
-"""A layer's `keys` and `values`, which are copies when read and replace the history when assigned."""
+"""A layer's `keys` and `values`, which are copies. Assigning or editing them replaces the history."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from .. import ops
 from ..storage.records import replaced
 from . import latents
 from .history import History, Ledger
+from .loans import Loan
 from .stored_layer import StoredLayer
 
 
@@ -15,7 +16,7 @@ class AssignableLayer(StoredLayer):
 
     @property
     def keys(self) -> Tensor | None:
-        return self._unfolded(0)
+        return self._lent(0)
 
     @keys.setter
     def keys(self, states: Tensor | None) -> None:
@@ -23,11 +24,22 @@ class AssignableLayer(StoredLayer):
 
     @property
     def values(self) -> Tensor | None:
-        return self._unfolded(1)
+        return self._lent(1)
 
     @values.setter
     def values(self, states: Tensor | None) -> None:
         self._assign(1, states)
+
+    def _lent(self, side: int) -> Tensor | None:
+        is_only_attended_to = self.is_cross_attention and self.fused
+        if is_only_attended_to or torch.compiler.is_compiling():
+            return self._unfolded(side)
+        if side in self._loans and (lent := self._loans[side].tensor()) is not None:
+            return lent
+        if (states := self._unfolded(side)) is None:
+            return None
+        self._loans[side], self.ledger.repeatable = Loan(states), None
+        return self._loans[side].tensor()
 
     def _unfolded(self, side: int) -> Tensor | None:
         states = self._states(side)
@@ -40,7 +52,8 @@ class AssignableLayer(StoredLayer):
             return self._assigned[side].clone()
         if self.sequences is None:
             return None
-        waiting, self._assigned = self._assigned, {}  # The other side may be assigned from this one next.
+        # The other side may be assigned from this one next.
+        waiting, loans, self._assigned, self._loans = self._assigned, self._loans, {}, {}
         try:
             with self.held() as (sequences, origin):
                 store, context = sequences.store, sequences.context_from(origin)
@@ -52,7 +65,7 @@ class AssignableLayer(StoredLayer):
                 history.gradient_source = self.gradient_source
                 return history.views()[side]
         finally:
-            self._assigned = waiting
+            self._assigned, self._loans = waiting, loans
 
     def _assign(self, side: int, states: Tensor | None) -> None:
         if states is None:
@@ -60,16 +73,24 @@ class AssignableLayer(StoredLayer):
             return
         if not isinstance(states, Tensor) or states.ndim != 4:
             raise ValueError("A layer's keys and values must be tensors of shape [batch, heads, tokens, dim].")
-        self._assigned[side] = (latents.fold(states, self.latent_widths) if self.latent_widths else states).clone()
+        self._loans.pop(side, None)
+        self._assigned[side] = self._folded(states).clone()
         self.ledger.repeatable = None
         if len(self._assigned) == 2:
             self._settle()
 
+    def _folded(self, states: Tensor) -> Tensor:
+        return latents.fold(states, self.latent_widths) if self.latent_widths else states
+
     def _settle(self) -> None:
         super()._settle()
+        for side, loan in self._loans.items():
+            if (edited := loan.edits()) is not None:
+                self._assigned[side] = self._folded(edited)
         if not self._assigned:
             return
-        assigned, self._assigned = self._assigned, {}  # If they do not fit, the history stays as it was.
+        # If they do not fit, the history stays as it was.
+        assigned, loans, self._assigned, self._loans = self._assigned, self._loans, {}, {}
         keys, values = (assigned[side] if side in assigned else self._states(side) for side in (0, 1))
         if keys is None or values is None:
             raise ValueError("An empty layer needs both its `keys` and its `values` assigned.")
@@ -80,5 +101,6 @@ class AssignableLayer(StoredLayer):
             with self.held() as (old, origin):
                 new = replaced(old, origin, new, (keys, values), {0, 1} - assigned.keys())
             self.adopt(new)
+        self._loans = loans
         needs_gradient = keys.requires_grad or values.requires_grad
         self.gradient_source = torch.empty(0, requires_grad=True) if needs_gradient else None

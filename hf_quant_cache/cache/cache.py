@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self, overload
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -17,10 +18,14 @@ from ..config import CompressedTensorsQuantizedCacheConfig
 from ..layer_specs import LayerSpec
 from ..ops.tokens import live_slots, read_tokens
 from . import cache_file
-from .hybrid import HybridLayer, select_linear_states
+from .hybrid import HybridLayer, StatesLayer
 from .indexed import IndexedLayer, indexed_layer
 from .layer import QuantizedLayer
+from .origin import Origin
 from .step import repeat_step
+from .stored_layer import is_in_graph
+
+_TORN_BY_A_GRAPH = "A compiled step on this cache was interrupted between two layers. Call `reset()`."
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,12 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
     # Called when a cache is built, so that the hooks which it needs are installed no earlier.
     _on_creation: ClassVar[list[Callable[[], None]]] = []
 
-    _model_fingerprint: str | None = None  # Of the model that computed the history, if that is known.
-    _token_ids: Tensor | None = None  # int64 [batch, tokens]. Whoever sets it has it saved with the cache.
+    # A compiled graph serves many caches, and finds each by the number in its `_handle`.
+    _by_handle: ClassVar[WeakValueDictionary[int, "CompressedTensorsCache"]] = WeakValueDictionary()
     _has_begun = _is_torn = False  # Whether a step has reached the layers, and whether one left them out of step.
-    _is_from_file = False  # True from `load` until a model has been checked against the fingerprint.
+    _is_in_step = False  # Whether a model's call is running, and being watched.
+    _is_resumed_for_drafts = False  # Whether assisted decoding is about to give it tokens that it holds already.
+    _is_vouched_for = False  # Whether the next step is one of `generate`'s, whose model has been checked.
 
     def __init__(
         self,
@@ -64,17 +71,23 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         self.config = config
         self.offloading = offloading
         self._max_cache_len, self._fused_attention = max_cache_len, fused_attention
-        self._is_cross_attention = False
-        self._padding: Sequence[int] | None = None  # Of the first step, for layers that it has yet to add.
+        self._is_cross_attention, self._origin = False, Origin()
+        self._padding: Sequence[int] | Tensor | None = None  # Of the first step, for layers that it has yet to add.
         for spec in config.layers or ():
             self._add_layer(spec)
-        for callback in self._on_creation:
-            callback()
+        self._announce()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ |= state
-        for callback in self._on_creation:  # Unpickling skips the constructor.
+        self.__dict__ |= state | {"_is_in_step": False}
+        self._announce()  # Unpickling skips the constructor.
+
+    def _announce(self) -> None:
+        for callback in self._on_creation:
             callback()
+        if self._max_cache_len is not None:
+            self._by_handle[id(self)] = self
+            with torch.inference_mode(False):
+                self._handle = torch.tensor(id(self), device="cpu")
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -93,6 +106,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
     def fork(self) -> Self:
         """A cache that shares this one's history and goes on by itself. With `max_cache_len` it has its own copy."""
         self._check_whole()
+        self._check_counters()
         forks = {id(layer): layer.fork() for layer in self._quantized_layers()}
         return copy.deepcopy(self, forks | {id(self.config): self.config})
 
@@ -112,12 +126,13 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write the cache to one safetensors file. An existing file is replaced only by a whole new one."""
         self._check_whole()
+        self._check_counters()
         options = {
             "max_cache_len": self._max_cache_len,
             "fused_attention": self._fused_attention,
             "offloading": self.offloading,
         }
-        cache_file.write(file, self.config, options, self.layers, self._model_fingerprint, self._token_ids)
+        cache_file.write(file, self.config, options, self.layers, self._origin.describe(self._length()))
 
     @classmethod
     def load(cls, file: str | os.PathLike[str], device: torch.device | str = "cpu") -> Self:
@@ -126,7 +141,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             cache = cls(saved.config, **saved.options)
             cache._add_layers_up_to(saved.layer_count - 1)
             saved.restore(cache.layers, torch.device(device))
-            cache._model_fingerprint, cache._token_ids, cache._is_from_file = saved.fingerprint, saved.token_ids(), True
+            cache._origin = saved.origin(cache._batch(), cache._length(), torch.device(device))
         return cache
 
     @property
@@ -153,14 +168,19 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         return super().get_max_length(layer_idx) if self.layers else self._max_cache_len or -1
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove:
-            for layer in self._quantized_layers():  # All layers or none.
-                layer.length_after_crop(int(tokens_to_remove))
-        super().crop(tokens_to_remove)
+        length = self._length_after_crop(int(tokens_to_remove)) if tokens_to_remove else None
+        tokens = 0 if length is None else self._length() - length
+        for layer in self.layers:
+            if not getattr(layer, "is_cross_attention", False) or self._is_cross_attention:
+                layer.crop(-tokens if isinstance(layer, StatesLayer) else int(tokens_to_remove))
+        if length is not None:
+            self._origin.known(length + tokens)
+            self._origin.crop(length) if length else self._origin.clear()
 
     def reset(self) -> None:
         super().reset()
-        self._is_torn, self._padding, self._token_ids = False, None, None
+        self._is_torn, self._is_in_step, self._padding = False, False, None
+        self._origin.clear()
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._select_sequences(lambda rows: rows[torch.as_tensor(indices).cpu()])
@@ -169,12 +189,47 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         self._select_sequences(lambda rows: rows.repeat_interleave(repeats))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        super().reorder_cache(beam_idx.cpu())  # One wait for the device, not one per layer.
+        self.batch_select_indices(beam_idx.cpu())  # One wait for the device, not one per layer.
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None]]:
         for layer in self.layers:
             window = getattr(layer, "sliding_window", None)
             yield getattr(layer, "keys", None), getattr(layer, "values", None), window and torch.tensor(window)
+
+    def _first_layer(self) -> QuantizedLayer | None:
+        """The one that speaks for the text's length."""
+        for layer in self.layers:
+            if isinstance(layer, QuantizedLayer) and layer.is_cross_attention == self._is_cross_attention:
+                return layer
+        return None
+
+    def _length(self) -> int:
+        if (first := self._first_layer()) is not None:
+            return first.length()
+        return int(getattr(self.layers[0], "cumulative_length_linear", self._origin.length)) if self.layers else 0
+
+    def _batch(self) -> int:
+        if (first := self._first_layer()) is not None:
+            return first.sequences.batch if first.sequences else 0
+        return max((layer.states_batch for layer in self.layers if isinstance(layer, StatesLayer)), default=0)
+
+    def _length_after_crop(self, tokens: int) -> int:
+        """Raises unless every layer can follow."""
+        self._check_whole()
+        layers = [layer for layer in self._quantized_layers() if layer.is_cross_attention == self._is_cross_attention]
+        lengths = [layer.length_after_crop(tokens) for layer in layers] or [max(self._length() - abs(tokens), 0)]
+        for layer in self.layers:
+            if isinstance(layer, StatesLayer):
+                layer.check_crop(self._length() - lengths[0])
+        if self._origin.has_recurrence and 0 < lengths[0] < self._length():
+            raise ValueError("Cannot crop this cache: the model's recurrent states cannot be taken back.")
+        return lengths[0]
+
+    def _can_crop(self, tokens: int) -> bool:
+        try:
+            return not tokens or self._length_after_crop(-tokens) >= 0
+        except ValueError:
+            return False
 
     @contextmanager
     def _all_layers_or_none(self) -> Iterator[None]:
@@ -183,7 +238,10 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         if any(layer.is_in_graph for layer in self._quantized_layers()[:1]):
             yield
             return
+        self._check_counters()
         lengths, self._has_begun = {layer: layer.length() for layer in self._quantized_layers()}, False
+        for layer in self._quantized_layers():
+            layer.ledger.is_in_step = True
         try:
             yield
         except BaseException:
@@ -197,6 +255,9 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
                 for layer in changed:
                     layer.crop(lengths.get(layer, 0) - layer.length())
             raise
+        finally:
+            for layer in self._quantized_layers():
+                layer.ledger.end_step()
         if not any(lengths.values()):
             self._check_named_layers()
 
@@ -209,6 +270,21 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
                 f"The cache config has settings for layer {deepest}, but the model's last layer with keys is "
                 f"{used[-1]}: it was made for another model."
             )
+
+    def _counters(self) -> list[Tensor]:
+        """The lengths of a fixed cache's layers, on the device."""
+        held = [layer.sequences for layer in self._quantized_layers() if layer.sequences is not None]
+        return [sequences.counter for sequences in held if sequences.counter is not None]
+
+    def _check_counters(self) -> None:
+        """A graph that was interrupted cannot be taken back, and tells nobody."""
+        if len(counters := self._counters()) < 2:
+            return
+        lengths = torch.stack([counter.to(counters[0].device) for counter in counters])
+        if is_in_graph(lengths.device):
+            torch._assert_async((lengths == lengths[0]).all(), _TORN_BY_A_GRAPH)
+        elif self._first_layer().sequences.has_run_in_graph and len(set(lengths.tolist())) > 1:  # type: ignore[union-attr]
+            raise ValueError(_TORN_BY_A_GRAPH)
 
     def _check_whole(self) -> None:
         if self._is_torn:
@@ -233,6 +309,12 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             self._reserve(first, tokens)
         self._has_begun = True
 
+    def _skip_padding_in_graph(self, firsts: Tensor) -> None:
+        self._padding = None if self.layers else firsts
+        for layer in self._quantized_layers():
+            if not layer.is_cross_attention:
+                layer.skip_padding(firsts)
+
     def _reserve(self, first: QuantizedLayer, tokens: int) -> None:
         """Take a step's pages for all layers before any has changed, so that a lack of memory changes none."""
         if first.needs_pages(tokens):
@@ -241,11 +323,12 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
                     layer.reserve(tokens)
 
     def _select_sequences(self, choose: Callable[[Tensor], Tensor]) -> None:
-        for layer in self._quantized_layers():
-            layer.select_sequences(choose)
-        for layer in self.layers:
-            if isinstance(layer, LinearAttentionLayer) and not isinstance(layer, QuantizedLayer):
-                select_linear_states(layer, choose)
+        batch = self._batch()
+        for layer in sorted(self.layers, key=lambda layer: not isinstance(layer, QuantizedLayer)):  # Those check.
+            if isinstance(layer, QuantizedLayer | StatesLayer):
+                layer.select_sequences(choose)
+        if batch:
+            self._origin.select(choose, batch)
 
     def _quantized_layers(self) -> list[QuantizedLayer]:
         return [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
@@ -261,7 +344,8 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
 
     def _add_layer(self, spec: LayerSpec) -> None:
         if not spec.has_attention:
-            self.layers.append(spec.stock_layer_class()(number_of_states=spec.states))
+            stock = spec.stock_layer_class()
+            self.layers.append((StatesLayer if stock is LinearAttentionLayer else stock)(number_of_states=spec.states))
             return
         schemes = partial(self.config._schemes, len(self.layers))
         max_cache_len = None if spec.is_cross_attention else self._max_cache_len
@@ -275,6 +359,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             layer = QuantizedLayer(*arguments)
         if self._padding is not None:
             layer.skip_padding(self._padding)
+        layer.ledger.is_in_step = self._is_in_step
         layer.is_cross_attention = self._is_cross_attention or spec.is_cross_attention
         self.layers.append(layer)
 

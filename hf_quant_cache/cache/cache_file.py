@@ -4,7 +4,6 @@ import hashlib
 import json
 import operator
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,14 +16,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
+from ..checkpoint.staging import staged
 from ..config import CompressedTensorsQuantizedCacheConfig
 from ..ops.arguments import NO_WINDOW
 from . import latents, saved_layer
 from .indexed import INDEX_STATES, IndexedLayer
 from .layer import QuantizedLayer
+from .origin import Origin
 
 FORMAT = "hf-quant-cache"
-VERSION = 3
+VERSION = 4
 MAX_LAYERS = 10_000
 
 _LINEAR_STATES = ("conv_states", "recurrent_states")
@@ -35,10 +36,9 @@ def write(
     config: CompressedTensorsQuantizedCacheConfig,
     options: dict[str, Any],
     layers: Sequence[Any],
-    fingerprint: str | None,
-    token_ids: Tensor | None,
+    origin: tuple[dict[str, Any], dict[str, Tensor]],
 ) -> None:
-    tensors = {} if token_ids is None else {"token_ids": token_ids.to("cpu", torch.int64).contiguous()}
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in origin[1].items()}
     descriptions = []
     for index, layer in enumerate(layers):
         description: dict[str, Any] = {}
@@ -59,20 +59,19 @@ def write(
             }
             tensors |= _linear_tensors(f"layers.{index}", layer)
         descriptions.append(description)
-    contents = {"config": config.to_dict(), "options": options, "layers": descriptions, "model": fingerprint}
+    contents = {"config": config.to_dict(), "options": options, "layers": descriptions, "origin": origin[0]}
     metadata = {"format": FORMAT, "version": str(VERSION), "cache": json.dumps(contents)}
     metadata["sha256"] = _checksum(metadata, sorted(tensors.items()))
 
-    path = Path(file)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder) / path.name
+    if Path(file).is_dir():
+        raise IsADirectoryError(f"Cannot write {file}: it is a folder.")
+    with staged(Path(file), overwrite=True) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
+            raise OSError(f"Cannot write {file}: {error}") from error
         with draft.open("rb+") as stream:
             os.fsync(stream.fileno())
-        draft.replace(path)
 
 
 def _checksum(metadata: dict[str, str], tensors: Iterable[tuple[str, Tensor]]) -> str:
@@ -113,9 +112,7 @@ class SavedCache:
             if _checksum(metadata, stored) != metadata.get("sha256"):
                 raise ValueError("it is damaged: its contents do not match their checksum")
         contents = json.loads(metadata["cache"])
-        self.fingerprint: str | None = contents.get("model")
-        if not isinstance(self.fingerprint, str | None):
-            raise ValueError("its model's fingerprint is not a string")
+        self._origin = contents["origin"] if self._version >= 4 else {"fingerprint": contents.get("model")}
         self.config = CompressedTensorsQuantizedCacheConfig.from_dict(contents["config"])
         self.options: dict[str, Any] = contents["options"]
         self._tensors, self._layers = tensors, contents["layers"]
@@ -129,13 +126,14 @@ class SavedCache:
         if {name.split(".")[1] for name in set(tensors.keys()) if name.startswith("layers.")} - described:
             raise ValueError("it holds tensors of layers that it does not describe")
 
-    def token_ids(self) -> Tensor | None:
-        if "token_ids" not in set(self._tensors.keys()):
-            return None
-        ids = self._tensors.get_tensor("token_ids")
-        if ids.ndim != 2 or ids.dtype != torch.int64:
-            raise ValueError("token_ids is not a 2-D int64 tensor")
-        return ids.clone()
+    def origin(self, batch: int, length: int, device: torch.device) -> Origin:
+        names = [name for name in set(self._tensors.keys()) if not name.startswith("layers.")]
+        tensors = {name: self._tensors.get_tensor(name).to(device) for name in names}
+        if (
+            self._version < 4 and "token_ids" in tensors
+        ):  # A document's, which a crop or a later step left as they were.
+            tensors = tensors if tensors["token_ids"].shape == (batch, length) else {}
+        return Origin.from_file(self._origin, tensors, batch, length)
 
     def restore(self, layers: Sequence[Any], device: torch.device) -> None:
         for index, (layer, description) in enumerate(zip(layers, self._layers, strict=True)):

@@ -22,6 +22,7 @@ class Ledger:
     # int64 [2], the same two counts for compiled and captured steps, which run no Python.
     device_calls: Tensor | None = None
     changes: int = 0  # Steps, crops and the like.
+    is_in_step: bool = False  # Whether a model is running, which attends at once and leaves its states alone.
     was_fused: bool = False  # Whether the kernel read the latest step.
     # The shapes, dtypes and devices of the latest step's states, if another such step would need no checks.
     repeatable: tuple[Any, ...] | None = None
@@ -36,6 +37,10 @@ class Ledger:
     def note_change(self) -> None:
         self.changes += 1
         self.repeatable = None
+
+    def end_step(self) -> None:
+        self.is_in_step = False
+        self.commit()
 
     def commit(self) -> None:
         if self.pending is not None:
@@ -65,12 +70,6 @@ class History:
         self.store, self.context, self.ledger, self.own = store, context, ledger, own
         self._table, self._in_graph = table, in_graph
         self._changes = 0 if torch.compiler.is_compiling() else ledger.changes
-
-    def __del__(self) -> None:
-        """Nobody read the step, and its caller is free to change the states."""
-        ledger = self.__dict__.get("ledger")
-        if ledger is not None and ledger.pending is not None and ledger.changes == self._changes:
-            ledger.commit()
 
     def views(self) -> Pair:
         """Stand-ins for the keys and values `[batch, heads, columns, dim]`."""

@@ -43,7 +43,7 @@ class QuantizedLayer(AssignableLayer):
         """Whether a sequence may have had nothing but padding so far."""
         return self.sequences is None or max(self.sequences.firsts, default=0) >= self.sequences.length
 
-    def skip_padding(self, firsts: Sequence[int]) -> None:
+    def skip_padding(self, firsts: Sequence[int] | Tensor) -> None:
         """Learn where each sequence's first real token is, before the step that brings it."""
         self._padding = firsts
         if self.sequences is not None and self.sequences.batch == len(firsts):

@@ -16,7 +16,7 @@ from ..ops.allocation import empty_pages
 from ..ops.arguments import NO_WINDOW
 from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS, Side, layout_of, round_up
 from ..ops.tokens import Tokens
-from ..storage import Sequences, window_start
+from ..storage import CROP_ROOM, Sequences, window_start
 from ..storage.records import Record, Scaled, exact_positions, oldest_recent, page_count, read_record, write_record
 from .layer import QuantizedLayer
 
@@ -30,7 +30,7 @@ Reader = Callable[[str], Tensor]
 def describe(layer: QuantizedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Plain data about a filled layer, and its tensors."""
     with layer.held() as (sequences, origin):
-        layout = sequences.store.layout
+        layout, origin = sequences.store.layout, max(origin - CROP_ROOM, sequences.oldest)
         records = [read_record(sequences, side, origin) for side in layout.sides]
     tensors = {}
     for name, side, (tokens, centres, exact) in zip(_SIDES, layout.sides, records, strict=True):

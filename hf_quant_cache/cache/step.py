@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .layer import QuantizedLayer
 
 
+_FULL = "The cache is full: a compiled or captured step does not fit its max_cache_len."
+
+
 def take_step(
     layer: "QuantizedLayer",
     sequences: Sequences,
@@ -34,6 +37,7 @@ def take_step(
         layer.check_room(sequences.length + tokens)
     if not torch.compiler.is_compiling():
         ledger.note_change()
+        layer.close_loans()
     is_long, own = is_first or tokens > SHORT_STEP, (keys, values)
     if is_long and round_trip:
         own = rounded(sequences.store, keys, values)
@@ -53,7 +57,7 @@ def take_step(
     else:
         history = History(store, context, ledger, table, None, in_graph)
     # A short step is stored by the kernel that attends, if that read the last one and no fork can move the pages.
-    if not (is_long or in_graph or sequences.is_shared) and ledger.was_fused:
+    if not (is_long or in_graph or sequences.is_shared) and ledger.was_fused and ledger.is_in_step:
         ledger.pending, ledger.repeatable = (store, context, keys.detach(), values.detach()), _signature(keys, values)
     else:
         ops.write(store, context, keys, values)
@@ -67,7 +71,8 @@ def take_step(
 def repeat_step(layer: "QuantizedLayer", keys: Tensor, values: Tensor) -> Pair | None:
     """`take_step`, if it is a fused short step just like the last one. On a GPU, Python sets the pace of those."""
     ledger, sequences = layer.ledger, layer.sequences
-    if not ledger.was_fused or ledger.repeatable != _signature(keys, values) or torch.is_grad_enabled():
+    is_alike = ledger.was_fused and ledger.is_in_step and ledger.repeatable == _signature(keys, values)
+    if not is_alike or torch.is_grad_enabled():
         return None
     assert sequences is not None
     tokens = keys.shape[2]
@@ -92,6 +97,7 @@ def _advance(sequences: Sequences, tokens: int, in_graph: bool) -> Context:
     window = sequences.limit if sequences.window is None else sequences.window - 1 + tokens * (tokens <= SHORT_STEP)
     if in_graph:
         sequences.has_run_in_graph = True
+        torch._assert_async(sequences.counter + tokens <= sequences.limit, _FULL)
         return sequences.context(sequences.counter.add_(tokens), window, 0, sequences.limit)
     sequences.advance(tokens)
     return Context(

@@ -15,6 +15,7 @@ from ..formats import Scheme
 from ..storage import PAGE_TOKENS, FixedSequences, Sequences, window_start
 from .history import Ledger
 from .latents import Widths
+from .loans import Loan
 from .sharding import for_own_heads
 
 _HOST = torch.device("cpu")
@@ -47,12 +48,13 @@ class StoredLayer(CacheLayerMixin):
         self.sequences: Sequences | None = None
         self.gradient_source: Tensor | None = None  # Set once states that need a gradient have been stored.
         self._device = _HOST  # Where it computes, also while offloaded.
-        self._padding: Sequence[int] | None = None  # For the sequences of the first step.
+        self._padding: Sequence[int] | Tensor | None = None  # For the sequences of the first step.
         self._assigned: dict[int, Tensor] = {}  # Keys (0) or values (1) that wait for the other side.
+        self._loans: dict[int, Loan] = {}  # What `keys` and `values` have returned since the last change.
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        return self.__dict__
+        return self.__dict__ | {"_loans": {}}
 
     @property
     def is_initialized(self) -> bool:
@@ -133,6 +135,7 @@ class StoredLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self._assigned, self.gradient_source, self._padding, self.latent_widths = {}, None, None, None
+        self.close_loans()
         self.ledger.commit()
         self.ledger.note_change()
         if isinstance(self.sequences, FixedSequences):
@@ -245,6 +248,7 @@ class StoredLayer(CacheLayerMixin):
     def _changing(self) -> Iterator[Sequences]:
         self._settle()
         assert self.sequences is not None
+        self.close_loans()
         self.ledger.note_change()
         with self.sequences.locked():
             yield self.sequences
@@ -271,6 +275,10 @@ class StoredLayer(CacheLayerMixin):
         if not torch.compiler.is_compiling():
             for tensor in (*self.sequences.tensors(), calls):
                 torch._dynamo.mark_static_address(tensor)
+
+    def close_loans(self) -> None:
+        """As with a `DynamicCache`, what was read before a change is a plain copy after it."""
+        self._loans = {}
 
     def _settle(self) -> None:
         """Store what is waiting."""

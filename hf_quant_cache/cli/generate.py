@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     started += time.perf_counter() - loading  # The clock stands still while the model loads.
 
     config, _ = resolve(model, settings)
-    cache = document_cache(model, config, tokens[:document_length], arguments.cache_file)
+    cache = document_cache(model, config, tokens[:document_length], len(tokens), arguments.cache_file)
     streamer, ids = _TimingStreamer(tokenizer), torch.tensor([tokens], device=model.device)
     model.generate(
         input_ids=ids,

@@ -3,6 +3,8 @@
 lm-eval's own scores a text in one pass, which reads no cache, and so would give every format the same result.
 """
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +18,13 @@ from tqdm.auto import tqdm
 from ..cache import CompressedTensorsCache
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration.cache_request import resolve
+from ..integration.cutting import frequencies_for
 from ..integration.fit import check_takes_our_cache
+from ..integration.identity import identity_of
+from ..integration.virtual_tokens import learns_prompts
+from ..integration.weights import digest
 from ..named_formats import cache_settings, describe_format
-from ..texts import Feed
+from ..texts.feeding import Feed, fake_quantizing_attention
 from .evaluate import _STEP_TOKENS, _STEP_TOKENS_WITH_EXACT_TOKENS
 
 NAME = "hf-quant-cache"
@@ -31,6 +37,18 @@ class _Choice(NamedTuple):
     request: int
     row: int  # Of its context, in the batch.
     tokens: Tokens
+
+
+class UnquantizedCacheLM(HFLM):
+    """lm-eval's `hf` model as a baseline. A checkpoint with a KV scheme would round its keys and values by itself."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for module in fake_quantizing_attention(self.model):
+            module.quantization_enabled = False
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        _keep_results_apart(self, cache_hook, None)
 
 
 @register_model(NAME)
@@ -57,6 +75,9 @@ class QuantizedCacheLM(HFLM):
 
     def get_model_info(self) -> dict[str, Any]:
         return super().get_model_info() | {"kv_cache": describe_format(self.cache_config)}
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        _keep_results_apart(self, cache_hook, self.cache_config)
 
     def _model_generate(self, *args: Any, **kwargs: Any) -> Tensor:
         ours = {"cache_implementation": "quantized", "cache_config": self.cache_config}
@@ -86,13 +107,16 @@ class QuantizedCacheLM(HFLM):
 
     def _batches(self, requests: Sequence[Any], size: int) -> Iterator[tuple[list[Tokens], list[_Choice]]]:
         """Distinct contexts of one length, so that none is padded. The longest come first, in case memory runs out."""
-        by_length: dict[int, dict[Tokens, list[int]]] = defaultdict(lambda: defaultdict(list))
+        groups: dict[tuple[int, int], dict[Tokens, list[int]]] = defaultdict(lambda: defaultdict(list))
+        virtual = self.model.active_peft_config.num_virtual_tokens if learns_prompts(self.model) else 0
         for index, (_, context, continuation) in enumerate(requests):
             if not context or not 0 < len(continuation) <= self.max_length:
                 raise ValueError(f"A request needs a context, and a continuation of 1 to {self.max_length} tokens.")
             kept = tuple(context[-(self.max_length + 1 - len(continuation)) :])  # As lm-eval cuts it.
-            by_length[len(kept)][kept].append(index)
-        for _, sharing in sorted(by_length.items(), reverse=True):
+            # Under LongRoPE, a context's keys depend on the length of what follows it.
+            frequencies = frequencies_for(self.model, virtual + len(kept) + len(continuation) - 1)
+            groups[len(kept), frequencies][kept].append(index)
+        for _, sharing in sorted(groups.items(), reverse=True):
             contexts = list(sharing)
             for batch in (contexts[start : start + size] for start in range(0, len(contexts), size)):
                 places = ((index, row) for row, context in enumerate(batch) for index in sharing[context])
@@ -101,25 +125,38 @@ class QuantizedCacheLM(HFLM):
     def _score(self, contexts: list[Tokens], choices: list[_Choice]) -> Iterator[tuple[int, Score]]:
         """A context's last token takes a step of its own, since a prompt attends to its exact keys and values."""
         cache, length = CompressedTensorsCache(self.cache_config), len(contexts[0])
-        feed = Feed(self.model, torch.tensor(contexts))
+        cache._origin.is_kept = False
+        whole = length + len(choices[0].tokens) - 1  # The last token predicts nothing.
+        feed = Feed(self.model, torch.tensor(contexts), whole)
         if length > 1:
             feed.logits(cache, slice(0, length - 1), last_only=True)
         first_logits = feed.logits(cache, slice(length - 1, length))
         step = _STEP_TOKENS_WITH_EXACT_TOKENS if self.cache_config._has_exact_tokens else _STEP_TOKENS
         for count in sorted({len(choice.tokens) for choice in choices}):
-            alike = [choice for choice in choices if len(choice.tokens) == count]
+            alike, end = [choice for choice in choices if len(choice.tokens) == count], length + count - 1
             rows = torch.tensor([choice.row for choice in alike])
-            feed = Feed(self.model, torch.tensor([choice.tokens for choice in alike]))
-            parts = [_judge(first_logits[rows], feed.tokens[:, :1])]
+            feed = Feed(self.model, torch.tensor([contexts[choice.row] + choice.tokens for choice in alike]), end)
+            parts = [_judge(first_logits[rows], feed.tokens[:, length : length + 1])]
             if count > 1:
                 own = cache.fork()
                 own.batch_select_indices(rows)
-                for start in range(0, count - 1, step):  # The last token predicts nothing.
-                    stop = min(start + step, count - 1)
+                for start in range(length, end, step):
+                    stop = min(start + step, end)
                     parts.append(_judge(feed.logits(own, slice(start, stop)), feed.tokens[:, start + 1 : stop + 1]))
             totals, are_greedy = (torch.cat(side, 1).cpu() for side in zip(*parts, strict=True))
             for choice, total, is_greedy in zip(alike, totals.double().sum(1), are_greedy.all(1), strict=True):
                 yield choice.request, (float(total), bool(is_greedy))
+
+
+def _keep_results_apart(lm: HFLM, hook: Any, config: Config | None) -> None:
+    """`--use_cache` stores a result under its request alone, whichever model and format gave it."""
+    HFLM.set_cache_hook(lm, hook)
+    if hook.dbdict is not None:
+        # Here the head counts too.
+        facts = [config and config.to_dict(), identity_of(lm.model), digest([lm.model.get_output_embeddings().weight])]
+        facts.append(lm.max_length)
+        tag = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        hook.dbdict.encode_key = lambda key: f"{tag}:{key}"
 
 
 def _judge(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

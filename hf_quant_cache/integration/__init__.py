@@ -1,7 +1,7 @@
 """The hooks into transformers and compressed-tensors. None changes anything for other caches."""
 
 from ..cache import CompressedTensorsCache
-from . import attention, attention_name, batching, bypass, forward, generation, loading, padding, repeated_prompts
+from . import attention, attention_name, batching, bypass, forward, generation, loading, padding, prefill
 
 __all__ = ["install", "uninstall"]
 
@@ -10,7 +10,7 @@ _CACHE_PATCHES = (
     attention.SDPA_GUARD,
     forward.CALL_HOOK,
     padding.MASK_HOOK,
-    repeated_prompts.PREFILL_HOOK,
+    prefill.PREFILL_HOOK,
     *bypass.PATCHES,
 )
 

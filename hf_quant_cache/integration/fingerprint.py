@@ -1,4 +1,4 @@
-"""Tells the model that filled a saved cache from another of the same shapes."""
+"""Saved caches of version 3 know their model only by a sample of its weights."""
 
 import hashlib
 import math
@@ -6,8 +6,6 @@ import math
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-
-from ..cache import CompressedTensorsCache
 
 _MATRICES = 256  # At most, evenly spread.
 _SAMPLES = 128  # Of each.
@@ -35,27 +33,8 @@ def _sample(weight: Tensor) -> Tensor:
     return weight.data.flatten()[::stride][:_SAMPLES]
 
 
-def record_or_check(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
-    """A live cache may go on under another adapter or edited weights. One from a file must meet the same model."""
-    if _is_empty(cache):
-        cache._model_fingerprint = fingerprint(model)
-    elif cache._is_from_file and not _may_be_same(cache._model_fingerprint, fingerprint(model)):
-        raise ValueError(
-            f"This cache was saved from a model with other weights than this {type(model).__name__}'s, so its history "
-            "would give nonsense. Load the model and adapters that filled it, or start a new cache."
-        )
-    cache._is_from_file = False
-
-
-def _is_empty(cache: CompressedTensorsCache) -> bool:
-    for layer in cache._quantized_layers():
-        length = layer.get_seq_length()  # A tensor after compiled steps, and not worth a wait for the device.
-        return isinstance(length, int) and length == 0
-    return not cache.layers
-
-
-def _may_be_same(saved: str | None, present: str | None) -> bool:
-    if saved is None or present is None:
+def fits_fingerprint(model: PreTrainedModel, saved: str) -> bool:
+    if (present := fingerprint(model)) is None:
         return True
     (saved_signs, _, saved_size), (signs, _, size) = saved.partition(":"), present.partition(":")
     return saved_signs == signs and abs(float(saved_size) - float(size)) < _SIZE_TOLERANCE

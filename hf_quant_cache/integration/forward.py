@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -9,9 +11,9 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from ..cache import CompressedTensorsCache
+from ..cache.stored_layer import is_in_graph
 from ..storage import SHORT_STEP
-from . import steps
-from .fingerprint import record_or_check
+from . import cutting, origins, step_inputs, steps
 from .fit import check_fixed_size, check_knows_the_layers, check_takes_our_cache
 from .handover import takes_a_cache
 from .pairs import our_half, self_attention_half
@@ -34,31 +36,110 @@ def _watch(call: Callable[..., Any]) -> Callable[..., Any]:
         call = _inherited_call
 
     def call_model(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
-        cache = None if torch.compiler.is_compiling() else our_half(_cache_in(kwargs))
-        if cache is None or getattr(steps.running.get(), "cache", None) is cache:  # Or a model inside the one called.
+        cache = our_half(_cache_in(kwargs))
+        if cache is None or cache._is_in_step:  # Or a model inside the one called.
             return call(model, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return _step_on_the_host(call, model, cache, args, kwargs)
+        if cache._max_cache_len is None:  # Its layers leave the graph anyway.
+            return _step_outside_graph(call, model, cache, args, kwargs)
+        return _step_in_graph(call, model, cache, args, kwargs)
+
+    return call_model
+
+
+def _step_on_the_host(
+    call: Callable[..., Any], model: PreTrainedModel, cache: CompressedTensorsCache, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    watch = _Watch(model, cache, args, kwargs)
+    try:
+        watch.begin()
+        if watch.needs_care:
+            outputs = cutting.take_step(model, partial(call, model), watch.inputs, watch.past)
+        else:
+            outputs = call(model, *args, **kwargs)
+    except BaseException as error:
+        watch.end(error)
+        raise
+    watch.end(None)
+    watch.judge(outputs)
+    return outputs
+
+
+# The compiler skips this frame, and takes up the model's. It must not take up those of `_Watch`.
+_step_outside_graph = torch.compiler.disable(_step_on_the_host, recursive=False)
+
+
+class _Watch:
+    @torch.compiler.disable
+    def __init__(self, model: PreTrainedModel, cache: CompressedTensorsCache, args: Any, kwargs: Any) -> None:
         check_takes_our_cache(model)
         check_knows_the_layers(model, cache)
         check_fixed_size(model, cache)
-        record_or_check(model, cache)
-        length = _length_if_long(model, cache)
-        dequantized_calls = cache.stats().dequantized_calls if length else 0
-        wants_weights = kwargs.get("output_attentions") or getattr(model.config, "output_attentions", False)
-        step = steps.Step(cache, bool(wants_weights))
-        token = steps.running.set(step)
-        try:
-            with cache._all_layers_or_none():
-                outputs = call(model, *args, **kwargs)
-        finally:
-            steps.running.reset(token)
-        _check_history(model, cache, outputs, kwargs.get("use_cache", False))
-        if length and _length(cache) - length <= SHORT_STEP:
-            _judged_caches.add(cache)
-            if cache.stats().dequantized_calls > dequantized_calls and not step.was_warned_of:
-                _warn_of_dequantizing(model, step.why_dequantized)
-        return outputs
+        self.model, self.cache, self.inputs = model, cache, step_inputs.named(model, args, kwargs)
+        self.needs_care, self._exits = cutting.needs_care(model), ExitStack()
+        self._is_captured = is_in_graph(first._device) if (first := cache._first_layer()) else False
+        self.past: Any = first.get_seq_length() if first and self._is_captured else cache._length()
 
-    return call_model
+    @torch.compiler.disable
+    def begin(self) -> None:
+        model, cache, origin = self.model, self.cache, self.cache._origin
+        is_vouched_for, cache._is_vouched_for = cache._is_vouched_for, False
+        self._frequencies, self._long_length = origin.frequencies, 0
+        if not self._is_captured:
+            cache._check_whole()
+            origins.lend_states(model, origin, self.inputs, self.past)
+            if origin.is_kept and not (is_vouched_for and self.past):
+                origins.meet(model, origin, is_empty=not self.past)
+            self._frequencies = origins.check_frequencies(model, origin, self.inputs, self.past)
+            self._long_length = _length_if_long(model, cache)
+        self._dequantized_calls = cache.stats().dequantized_calls if self._long_length else 0
+        wants_weights = self.inputs.get("output_attentions") or getattr(model.config, "output_attentions", False)
+        self._step = steps.Step(bool(wants_weights))
+        self._exits.callback(steps.running.reset, steps.running.set(self._step))
+        self._exits.callback(setattr, cache, "_is_in_step", False)
+        cache._is_in_step = True
+        self._exits.enter_context(cache._all_layers_or_none())
+
+    @torch.compiler.disable
+    def end(self, error: BaseException | None) -> None:
+        self._exits.__exit__(None if error is None else type(error), error, getattr(error, "__traceback__", None))
+
+    @torch.compiler.disable
+    def judge(self, outputs: Any) -> None:
+        model, cache = self.model, self.cache
+        _check_history(model, cache, outputs, self.inputs.get("use_cache", False))
+        if self._is_captured:
+            return origins.record_in_graph(model, cache, self.inputs, self.past)
+        cache._origin.frequencies = self._frequencies
+        origins.take_states(model, cache._origin, cache._batch())
+        if cache._origin.is_kept:
+            origins.record(model, cache, self.inputs, self.past)
+        if self._long_length and _length(cache) - self._long_length <= SHORT_STEP:
+            _judged_caches.add(cache)
+            if cache.stats().dequantized_calls > self._dequantized_calls and not self._step.was_warned_of:
+                _warn_of_dequantizing(model, self._step.why_dequantized)
+
+
+def _step_in_graph(
+    call: Callable[..., Any], model: PreTrainedModel, cache: CompressedTensorsCache, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """A model inside this one comes here too. What the outer one records, later, is what counts."""
+    inputs, first = step_inputs.named(model, args, kwargs), cache._first_layer()
+    past = 0 if first is None else first.get_seq_length()
+    cache._check_whole()
+    cache._check_counters()
+    origins.lend_states(model, cache._origin, inputs, past)
+    if cache._origin.is_kept:
+        origins.meet_in_graph(model, cache, inputs)
+    if cutting.needs_care(model):
+        outputs = cutting.take_step(model, partial(call, model), inputs, past)
+    else:
+        outputs = call(model, *args, **kwargs)
+    origins.take_states(model, cache._origin, cache._batch())
+    if cache._origin.is_kept:
+        origins.record_in_graph(model, cache, inputs, past)
+    return outputs
 
 
 def _cache_in(fields: dict[str, Any]) -> Any:

@@ -7,9 +7,8 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, Ge
 
 from .._compat import cache_argument_of, start_recording_drafts
 from ..cache import CompressedTensorsCache
-from . import handover, second_caches
+from . import handover, resuming, second_caches
 from .cache_request import is_ours, resolve
-from .fingerprint import record_or_check
 from .fit import check_fixed_size, check_knows_the_layers, check_takes_our_cache
 from .pairs import our_half, paired
 from .patch import OverridePatch, Patch
@@ -22,6 +21,7 @@ def _watch_our_calls(prepare_config: Callable[..., Any]) -> Callable[..., Any]:
         generation_config, model_kwargs = prepared = prepare_config(model, *args, **kwargs)
         if our_half(model_kwargs.get(cache_argument_of(model))) is not None or _is_ours(model, generation_config):
             check_takes_our_cache(model)
+            resuming.forget_position_shift(model)
             for patch in (_CACHE_HOOK, *_MODEL_PATCHES):
                 patch.install(type(model))
         return prepared
@@ -53,10 +53,11 @@ def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
             cache = _build_cache(model, generation_config) if given is None else given
             generation_config.cache_implementation = generation_config.cache_config = None  # The call's own copy.
         if (ours := our_half(cache)) is None:
+            if given is not None and not generation_config.is_assistant and _is_ours(model, generation_config):
+                raise ValueError(f"`cache_config` asks for a quantized cache, but a {type(given).__name__} was given.")
             return prepare_as_usual()
         check_knows_the_layers(model, ours)
         check_fixed_size(model, ours, max_cache_length)
-        record_or_check(model, ours)
         handover.watch_instance(model, ours)
         if not isinstance(cache, EncoderDecoderCache) and _attends_to_an_encoder(model, model_kwargs):
             cache = paired(ours)
@@ -89,6 +90,7 @@ def _build_cache(model: PreTrainedModel, generation_config: GenerationConfig) ->
     check_takes_our_cache(model)
     config, options = resolve(model, generation_config.cache_config)
     cache = CompressedTensorsCache(config, **options)
+    cache._origin.is_kept = bool(generation_config.return_dict_in_generate) and not generation_config.is_assistant
     if generation_config.is_assistant:
         start_recording_drafts(cache, generation_config)
     return cache

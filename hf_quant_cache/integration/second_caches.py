@@ -13,6 +13,7 @@ from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from .fit import check_takes_our_cache
 from .pairs import options_of, our_half
 from .patch import OverridePatch
+from .resuming import resume
 
 
 def _cache_among(kwargs: dict[str, Any]) -> CompressedTensorsCache | None:
@@ -37,6 +38,8 @@ def _quantize_drafts(get_generator: Callable[..., Any]) -> Callable[..., Any]:
     def get(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         generator = get_generator(model, *args, **kwargs)
         cache = _cache_among(kwargs)
+        if cache is not None:
+            _resume_for_drafts(model, cache, generator, kwargs)
         if cache is not None and not isinstance(generator, PromptLookupCandidateGenerator):
             if reason := _why_unquantized(generator):
                 warnings.warn(f"The draft model's cache is not quantized. {reason}", stacklevel=2)
@@ -47,6 +50,22 @@ def _quantize_drafts(get_generator: Callable[..., Any]) -> Callable[..., Any]:
         return generator
 
     return get
+
+
+def _resume_for_drafts(
+    model: PreTrainedModel, cache: CompressedTensorsCache, generator: Any, kwargs: dict[str, Any]
+) -> None:
+    ids, settings, inputs = kwargs["input_ids"], kwargs["generation_config"], kwargs["model_kwargs"]
+    is_whole = resume(model, ids, settings, inputs)
+    if cache._length() and not is_whole:
+        raise ValueError("Assisted decoding drafts from the whole text. Pass the cached tokens too.")
+    if (
+        getattr(generator, "requires_model_outputs", False)
+        or settings.output_hidden_states
+        or settings.output_attentions
+    ):
+        inputs[CACHE_ARGUMENT].reset()  # Those are wanted for every token.
+    cache._is_resumed_for_drafts = cache._length() > 0
 
 
 def _why_unquantized(generator: Any) -> str | None:

@@ -8,7 +8,6 @@ import torch
 
 @dataclass
 class Step:
-    cache: object
     wants_weights: bool  # Older models do not pass `output_attentions` on to their attention function.
     why_dequantized: str | None = None
     was_warned_of: bool = False

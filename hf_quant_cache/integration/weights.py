@@ -3,12 +3,13 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+
+from ..sums import row_sums
 
 _ROW_WORDS = 1024
 _SAMPLES = 16  # Of each tensor.
@@ -52,11 +53,6 @@ def digest(tensors: Iterable[Tensor]) -> str:
     return result.hexdigest()[:32]
 
 
-def row_sums(words: Tensor) -> Tensor:
-    """int64 `[...]` from integer `[..., words]`. Two rows that differ have equal sums by a chance of 1 in 2^32."""
-    return (words * _factors(words.shape[-1], words.device)).sum(-1)
-
-
 def samples(tensors: Iterable[Tensor]) -> int:
     """A hash of a few elements of each."""
     groups = defaultdict(list)
@@ -77,10 +73,3 @@ def _as_rows(piece: Tensor) -> Tensor:
     if len(piece) % (4 * _ROW_WORDS) or piece.storage_offset() % 4 or piece.data_ptr() % 4:
         piece = pad(piece, (0, -len(piece) % (4 * _ROW_WORDS))).clone()
     return piece.view(torch.int32).view(-1, _ROW_WORDS)
-
-
-@cache
-def _factors(count: int, device: torch.device) -> Tensor:
-    """Odd, and the same in every release: saved caches hold digests."""
-    stream = bytearray(hashlib.shake_128(b"hf-quant-cache").digest(8 * count))
-    return (torch.frombuffer(stream, dtype=torch.int64) | 1).to(device)

@@ -57,6 +57,7 @@ class FixedSequences(Sequences):
         """Learn how far graphs have come."""
         if self.has_run_in_graph:
             self.length = int(self.counter)
+            self.firsts = self.firsts if self.exact is None else self.exact.marks[:, 0].tolist()
             self.advance(0)
 
     def is_ready_for(self, tokens: int) -> bool:

@@ -144,8 +144,14 @@ class Sequences:
         finally:
             self.select((np.cumsum(np.logical_not(is_repeat)) - 1).tolist())
 
-    def skip_padding(self, firsts: Sequence[int]) -> None:
+    def skip_padding(self, firsts: Sequence[int] | Tensor) -> None:
         """Say where the first real token is, for each sequence that has had none so far."""
+        if isinstance(firsts, Tensor) and torch.compiler.is_compiling():  # The host learns it in `catch_up`.
+            if self.exact is not None:
+                old, length = self.exact.marks[:, 0], self.length if self.counter is None else self.counter
+                old.copy_(old.where(old < length, firsts.to(old.device).clamp(min=length)))
+            return
+        firsts = firsts.tolist() if isinstance(firsts, Tensor) else firsts
         known = [
             old if old < self.length else max(new, self.length) for old, new in zip(self.firsts, firsts, strict=True)
         ]

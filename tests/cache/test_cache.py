@@ -213,13 +213,13 @@ class TestLazyView:
         cache.reorder_cache(torch.tensor([1, 1]))
         torch.testing.assert_close(keys + 0, expected, rtol=0, atol=0.03)  # Its exact tokens are rounded by now.
 
-    def test_that_nobody_reads_leaves_its_states_free_to_change(self):
-        """After a fused step, the next one waits to be stored by the kernel."""
+    @torch.no_grad()
+    def test_leaves_the_callers_states_free_to_change(self):
+        """Only inside a model's step may the write wait for the kernel."""
         cache, (keys, values) = filled(100), states(1)
-        AttentionInterface()["sdpa"](None, keys, *cache.update(keys, values, 0), None)
-        views = cache.update(keys, values, 0)
-        assert cache.layers[0].ledger.pending is not None
-        del views
+        for _ in range(2):
+            AttentionInterface()["sdpa"](None, keys, *cache.update(keys, values, 0), None)
+        _views = cache.update(keys, values, 0)
         expected, _ = keys.clone(), keys.zero_()
         torch.testing.assert_close(cache.layers[0].keys[:, :, -1:], expected, rtol=0, atol=1e-3)
 

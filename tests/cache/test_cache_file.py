@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import os
 from pathlib import Path
 
 import pytest
@@ -61,11 +63,29 @@ def test_older_files_are_not_quantized_again(version, tmp_path):
     assert (cache.layers[0].keys[:, :, -60:] - new).std() < 0.1
 
 
-def test_token_ids_are_kept(tmp_path):
+def test_a_killed_save_leaves_no_copy_behind_the_next(tmp_path):
+    def save_and_die():
+        os.replace = os.rename = lambda *_: os._exit(9)
+        cache.save(tmp_path / "cache")
+
     cache = sample("static-fp8")
-    cache._token_ids = torch.arange(12).view(2, 6)
+    child = multiprocessing.get_context("fork").Process(target=save_and_die)
+    child.start()
+    child.join()
+    assert child.exitcode == 9 and any(path.stat().st_size > 1000 for path in tmp_path.rglob("new*"))
+    cache.save(tmp_path / "other")
+    assert list(tmp_path.rglob("*")) == [tmp_path / "other"]
+
+
+@pytest.mark.parametrize("max_cache_len", [None, 999])
+def test_a_loaded_sliding_layer_can_be_cropped_like_any(max_cache_len, tmp_path):
+    cache, states = CompressedTensorsCache(Config("int8", layers=LAYERS[1:2]), max_cache_len), torch.randn(1, 2, 500, 8)
+    cache.update(states, states, 0)
     cache.save(tmp_path / "cache")
-    assert torch.equal(CompressedTensorsCache.load(tmp_path / "cache")._token_ids, cache._token_ids)
+    loaded = CompressedTensorsCache.load(tmp_path / "cache")
+    for each in (cache, loaded):
+        each.crop(-96)
+    assert torch.equal(loaded.layers[0].keys, cache.layers[0].keys)
 
 
 def test_any_flipped_byte_is_noticed_or_harmless(tmp_path):
@@ -154,7 +174,7 @@ def edited(change):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: torch.save({"keys": KEYS}, path), "not a safetensors file"),
         (lambda path: save_file({"weight": KEYS}, path), "not one that"),
-        (edited(lambda tensors, metadata, contents: metadata.update(version="4")), "version 4.*Upgrade"),
+        (edited(lambda tensors, metadata, contents: metadata.update(version="5")), "version 5.*Upgrade"),
         (edited(lambda tensors, metadata, contents: tensors.pop("layers.1.keys.scales")), "layers.1.keys.scales"),
         (edited(lambda tensors, metadata, contents: tensors.update({"layers.0.keys.codes": KEYS})), "4-D int8"),
         (edited(lambda tensors, metadata, contents: contents["layers"][0].update(length=9)), "6 tokens.*length 9"),

@@ -11,7 +11,8 @@ from .test_cache import SLIDING, filled, states
 
 def decode(cache, count, batch=2):
     steps = (states(1, batch) for _ in range(count))
-    return [AttentionInterface()["sdpa"](None, new[0], *cache.update(*new, 0), None)[0] for new in steps]
+    with cache._all_layers_or_none():
+        return [AttentionInterface()["sdpa"](None, new[0], *cache.update(*new, 0), None)[0] for new in steps]
 
 
 def assign_keys(cache):

@@ -146,7 +146,6 @@ class TestAssignment:
         layer.keys = layer.keys[:, :, ::2]
         assert cache.get_seq_length() == layer.keys.shape[2] == 100 or options.get("max_cache_len")
         layer.values = layer.values[:, :, ::2]
-        layer.keys.zero_()  # A copy.
         new = states(1)
         for returned, old, added in zip(cache.update(*new, 0), kept, new, strict=True):
             torch.testing.assert_close(returned[:, :, :101] + 0, torch.cat([old, added], 2), rtol=0, atol=0.04)
@@ -160,6 +159,40 @@ class TestAssignment:
         assert cache.stats().used_bytes and cache.get_seq_length() == 700 and not layer._assigned
         assert torch.equal(layer.values, values)
         assert (layer.keys + keys).norm() < 0.1 * keys.norm()
+
+    @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+    @pytest.mark.parametrize(
+        "edit",
+        [
+            lambda keys: keys.__setitem__((..., slice(50, 150), slice(None)), 0),
+            lambda keys: keys[:, 1].transpose(0, 1).neg_(),
+            lambda keys: keys.data[1, 2, 70].mul_(-1),
+            lambda keys: keys.numpy().fill(1),
+        ],
+    )
+    def test_in_place_reaches_the_history(self, edit, mode):
+        with mode():
+            cache = filled(200)
+            expected, values = cache.layers[0].keys.clone(), cache.layers[0].values.clone()
+            edit(expected)
+            edit(cache.layers[0].keys)
+            assert torch.equal(cache.layers[0].keys, expected)
+            torch.testing.assert_close(cache.fork().layers[0].keys, expected, rtol=0, atol=0.03)
+            keys, new_values = cache.update(*states(30), 0)
+        torch.testing.assert_close(keys[:, :, :200] + 0, expected, rtol=0, atol=0.03)
+        assert torch.equal(new_values[:, :, :180], values[:, :, :180])
+
+    def test_in_place_counts_until_the_next_change_and_a_mere_read_keeps_nothing(self):
+        cache = filled(200)
+        layer, keys = cache.layers[0], cache.layers[0].keys
+        layer.values.sum()
+        assert layer._loans[1]._states is None
+        for token in (7, 9):
+            keys[:, :, token] = 0
+            cache.stats()
+        cache.update(*states(1), 0)
+        keys.zero_()
+        assert (layer.keys.abs().amax((0, 1, 3)) < 0.01).nonzero().flatten().tolist() == [7, 9]
 
     def test_fills_an_empty_layer_and_none_empties_it(self):
         cache, (keys, values) = CompressedTensorsCache(SLIDING), states(400)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache._compat import CACHE_ARGUMENT
 from hf_quant_cache.cli import document_cache, generate, main
 
 from .. import families
@@ -128,9 +129,9 @@ def one_flipped_bit(folder):
     ("change", "flags", "cause"),
     [
         (other_weights, [], "model has changed: .* other weights"),
-        (other_rope, [], "model has changed: .* RoPE"),
+        (other_rope, [], "model has changed: .* `rope_parameters`"),
         (lambda folder: saved_model(folder / "model", "gemma3_text"), [], "model has changed: .* other layers"),
-        (None, ["--model-dtype", "bfloat16"], "model has changed: .* in float32"),
+        (None, ["--model-dtype", "bfloat16"], "model has changed: .* other weights"),
         (None, ["--fp8-linears"], "model has changed"),
         (None, ["--dtype", "int4"], "format has changed: .* holds dynamic int8"),
         (one_flipped_bit, [], "damaged"),
@@ -166,7 +167,7 @@ def test_longrope_uses_its_long_frequencies_for_the_whole_document(capsys, steps
 
 def chat_cache(file):
     cache = CompressedTensorsCache(Config.dynamic("int8"))
-    cache.update(torch.ones(1, 2, 4, 16), torch.ones(1, 2, 4, 16), 0)
+    tiny_model()(torch.ones(1, 4).long(), **{CACHE_ARGUMENT: cache})
     cache.save(file)
 
 

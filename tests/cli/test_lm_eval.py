@@ -15,6 +15,7 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
 
 from ..calibration.subjects import saved_model, some_texts, tiny_model, tiny_tokenizer
+from ..integration.test_cutting import IDS, built
 from .running import error_of, output_of
 
 pytest.importorskip("lm_eval")
@@ -82,6 +83,50 @@ def test_int8_is_close_to_lm_evals_own_scores_and_int4_is_further(arguments):
         assert 1e-5 < (int8 - plain)[rows, 0].abs().max() < min(0.03, (int4 - plain)[rows, 0].abs().max() / 4)
     plain, int8, int4 = (torch.tensor(lm.loglikelihood_rolling(texts, True)) for lm in models)
     assert 0 < (int8 - plain).abs().max() < min(0.05, (int4 - plain).abs().max() / 4)
+
+
+@pytest.mark.parametrize("kind", ["LongRoPE", "Jamba", "prefix tuning"])
+def test_models_whose_steps_need_care_score_as_in_one_pass(kind):
+    from lm_eval.models.huggingface import HFLM
+
+    from hf_quant_cache.evaluation.harness import QuantizedCacheLM
+
+    model, text = built(kind), IDS[0].tolist()
+    asked = [(None, text[:100], text[100:stop]) for stop in (105, 140)]  # On both sides of LongRoPE's limit.
+    ours, plain = (
+        [score for score, _ in lm(model, tokenizer=tiny_tokenizer(), max_length=200)._loglikelihood_tokens(asked, True)]
+        for lm in (QuantizedCacheLM, HFLM)
+    )
+    assert ours == pytest.approx(plain, abs=0.13)
+
+
+def test_stored_results_serve_only_their_own_format_and_model(tmp_path):
+    from lm_eval.api.model import CachingLM
+
+    def stored(lm):
+        return CachingLM(lm, str(tmp_path / "results")).loglikelihood(requests((CONTEXTS[0], CHOICES[3])))[0][0]
+
+    int8, edited = scorer(), scorer()
+    edited.model.lm_head.weight.data[5] += 1
+    assert len({stored(lm) for lm in (scorer(), scorer(cache_dtype="int4"), edited)}) == 3
+    int8._loglikelihood_tokens = None
+    assert stored(int8) == stored(scorer())
+
+
+def test_the_baseline_of_a_checkpoint_with_a_kv_scheme_is_unquantized(capsys, tmp_path, monkeypatch):
+    from lm_eval.api import registry
+
+    Config("int4", [[1.0]] * 2, [[1.0]] * 2).save_pretrained(tmp_path / "scaled", saved_model(tmp_path / "model"))
+    classes = []
+    monkeypatch.setattr("lm_eval.__main__.cli_evaluate", lambda: classes.append(registry.get_model("hf")))
+    output_of(capsys, "lm-eval", "--model", "hf")
+    ours, theirs = (lm(str(tmp_path / "scaled"), device="cpu") for lm in (*classes, registry.get_model("hf")))
+    expected = choices(stock(), CONTEXTS[:1])
+    assert (
+        (choices(ours, CONTEXTS[:1]) - expected).abs().max()
+        < 1e-4
+        < (choices(theirs, CONTEXTS[:1]) - expected).abs().max()
+    )
 
 
 def test_generation_runs_on_the_cache_and_its_answer_counts_as_greedy():

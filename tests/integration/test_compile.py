@@ -120,31 +120,51 @@ def test_a_growing_cache_works_in_a_compiled_model(native):
     assert cache.stats().fused_calls + cache.stats().dequantized_calls == 8
 
 
-def assert_overflow_is_reported(cache, tmp_path):
-    for report in (cache.stats, lambda: cache.save(tmp_path / "cache"), lambda: cache.crop(-5)):
-        with pytest.raises(ValueError, match="ran past max_cache_len"):
-            report()
-    assert not list(tmp_path.iterdir())
-    cache.reset()
-    assert cache.stats().used_bytes == 0
-
-
-def test_a_compiled_step_past_the_end_writes_nothing_and_is_reported(native, tmp_path):
-    _, cache, ids, step = started("Gemma 3", native.device, PROMPT + 1)
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_step_past_the_end_raises_and_writes_nothing(compiler):
+    _, cache, ids, step = started("Gemma 3", "cpu", PROMPT + 1)
+    compiled = torch.compile(step, fullgraph=True, backend=compiler)
     compiled(ids[:, :1])
-    memory = [tensor for layer in cache.layers for tensor in layer.sequences.tensors() if tensor.ndim]
-    before = [tensor.clone() for tensor in memory]
-    for _ in range(130):  # Far enough to come round the ring.
+    before = [layer.keys for layer in cache.layers]
+    with pytest.raises(RuntimeError, match="max_cache_len"):
         compiled(ids[:, :1])
-    assert all(map(torch.equal, before, memory))
-    assert_overflow_is_reported(cache, tmp_path)
+    assert cache.get_seq_length() == PROMPT + 1
+    assert all(torch.equal(layer.keys, keys) for layer, keys in zip(cache.layers, before, strict=True))
+
+
+@pytest.mark.parametrize("max_cache_len", [None, 200])
+def test_an_interrupted_compiled_step_is_taken_back_or_refused(max_cache_len):
+    @torch.compiler.disable
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, cache, ids, step = started("Llama", "cpu", max_cache_len)
+    compiled = torch.compile(step, backend="eager")
+    with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        compiled(ids[:, PROMPT:])
+    for take in (compiled, step):
+        if max_cache_len is None:
+            assert logit_error(take(ids[:, PROMPT:]), model(ids).logits[:, PROMPT:]) < TOLERANCE
+            cache.crop(-20)
+        else:
+            with pytest.raises((RuntimeError, ValueError), match="interrupted"):
+                take(ids[:, PROMPT:])
+
+
+@pytest.mark.parametrize("max_cache_len", [None, 200])
+def test_a_compiled_prompt_keeps_the_tokens_after_its_padding_exact(max_cache_len):
+    model, inputs = tiny_model(num_hidden_layers=1), prompts(batch=2, padding=40)
+    cache = CompressedTensorsCache(Config.dynamic("int4", model.config), max_cache_len)
+    torch.compile(model, backend="eager", fullgraph=bool(max_cache_len))(**inputs, **{CACHE_ARGUMENT: cache})
+    cache.reorder_cache(torch.tensor([1, 0]))
+    expected = cache_of(model(**inputs)).layers[0].keys
+    torch.testing.assert_close(cache.layers[0].keys[1, :, 40:44], expected[0, :, 40:44], rtol=0, atol=1e-3)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
-def test_a_step_can_be_captured_in_a_cuda_graph(family, fused, tmp_path):
+def test_a_step_can_be_captured_in_a_cuda_graph(family, fused):
     model, cache, ids, step = started(family, "cuda", 400, length=400, fused_attention=fused)
     token, graph = ids[:, PROMPT : PROMPT + 1].clone(), torch.cuda.CUDAGraph()
     step(token)  # Compiles the kernels.
@@ -158,8 +178,6 @@ def test_a_step_can_be_captured_in_a_cuda_graph(family, fused, tmp_path):
     assert logit_error(torch.cat(logits, 1), model(ids).logits[:, PROMPT + 1 :]) < TOLERANCE
     stats = cache.stats()
     assert (stats.backend, stats.fused_calls if fused else stats.dequantized_calls) == ("triton", 2 * (400 - PROMPT))
-    graph.replay()
-    assert_overflow_is_reported(cache, tmp_path)
 
 
 @pytest.mark.gpu
@@ -171,7 +189,8 @@ def test_a_layers_step_takes_one_launch_and_never_waits(max_cache_len):
     token = states[:, :, :1]
 
     def step():
-        AttentionInterface()["sdpa"](None, token, *cache.update(token, token, 0), None)
+        with cache._all_layers_or_none():
+            AttentionInterface()["sdpa"](None, token, *cache.update(token, token, 0), None)
 
     cache.update(states, states, 0)
     step()
