@@ -25,7 +25,7 @@ HAS_INDEXED_LAYERS = hasattr(cache_utils, "DynamicCompressedLayer")
 
 # Earlier releases give these no causal mask in some steps, or cannot take a step without one.
 UNCUTTABLE_IN_THIS_RELEASE = frozenset(
-    () if HAS_CONTINUOUS_BATCHING else ("big_bird", "doge", "git", "megatron-bert", "moshi", "rembert", "roformer")
+    () if HAS_CONTINUOUS_BATCHING else ("big_bird", "doge", "git", "megatron-bert", "rembert", "roformer")
 )
 
 

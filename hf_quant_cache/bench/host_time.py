@@ -83,7 +83,7 @@ def _measure(
     baseline = model if device.type == "cuda" else _AttentionOnly(*TINY_HEADS, device)
     contenders = {"dynamic": (baseline, partial(DynamicCache, config=model.config))}
     for dtype in dtypes:
-        build = partial(CompressedTensorsCache, Config._dynamic_format(dtype, model.config))
+        build = partial(CompressedTensorsCache, Config.dynamic(dtype, model.config))
         contenders |= {dtype: (model, build), f"{dtype}-fixed": (model, partial(build, 2 * STEPS))}
     launches = {name: count_launches(each.started(build())) for name, (each, build) in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}

@@ -68,18 +68,21 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         config = CompressedTensorsQuantizedCacheConfig._coerce(config)
         _check_options(config, max_cache_len, fused_attention, offloading)
         Cache.__init__(self, layers=[])  # `QuantizedCache.__init__` knows only its own backends.
-        self.config = config
         self.offloading = offloading
         self._max_cache_len, self._fused_attention = max_cache_len, fused_attention
         self._is_cross_attention, self._origin = False, Origin()
         self._padding: Sequence[int] | Tensor | None = None  # Of the first step, for layers that it has yet to add.
-        for spec in config.layers or ():
-            self._add_layer(spec)
+        self._configure(config)
         self._announce()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ |= state | {"_is_in_step": False}
         self._announce()  # Unpickling skips the constructor.
+
+    def _configure(self, config: CompressedTensorsQuantizedCacheConfig) -> None:
+        self.config = config
+        for spec in config.layers or ():
+            self._add_layer(spec)
 
     def _announce(self) -> None:
         for callback in self._on_creation:
@@ -198,10 +201,13 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
 
     def _first_layer(self) -> QuantizedLayer | None:
         """The one that speaks for the text's length."""
+        first = None
         for layer in self.layers:
             if isinstance(layer, QuantizedLayer) and layer.is_cross_attention == self._is_cross_attention:
-                return layer
-        return None
+                if layer.sequences is not None:
+                    return layer
+                first = first or layer
+        return first
 
     def _length(self) -> int:
         if (first := self._first_layer()) is not None:
@@ -217,6 +223,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         """Raises unless every layer can follow."""
         self._check_whole()
         layers = [layer for layer in self._quantized_layers() if layer.is_cross_attention == self._is_cross_attention]
+        layers = [layer for layer in layers if layer.is_initialized]
         lengths = [layer.length_after_crop(tokens) for layer in layers] or [max(self._length() - abs(tokens), 0)]
         for layer in self.layers:
             if isinstance(layer, StatesLayer):

@@ -23,6 +23,7 @@ from ..integration.fit import check_takes_our_cache
 from ..integration.identity import identity_of
 from ..integration.virtual_tokens import learns_prompts
 from ..integration.weights import digest
+from ..layer_specs import context_length
 from ..named_formats import cache_settings, describe_format
 from ..texts.feeding import Feed, fake_quantizing_attention
 from .evaluate import _STEP_TOKENS, _STEP_TOKENS_WITH_EXACT_TOKENS
@@ -39,7 +40,14 @@ class _Choice(NamedTuple):
     tokens: Tokens
 
 
-class UnquantizedCacheLM(HFLM):
+class _WholeContextLM(HFLM):
+    @property
+    def max_length(self) -> int:
+        """With what RoPE scaling adds."""
+        return self._max_length or max(super().max_length, context_length(self.model.config) or 0)
+
+
+class UnquantizedCacheLM(_WholeContextLM):
     """lm-eval's `hf` model as a baseline. A checkpoint with a KV scheme would round its keys and values by itself."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +60,7 @@ class UnquantizedCacheLM(HFLM):
 
 
 @register_model(NAME)
-class QuantizedCacheLM(HFLM):
+class QuantizedCacheLM(_WholeContextLM):
     """lm-eval's `hf` model, with two more arguments. With neither: the checkpoint's scheme, else dynamic int8.
 
     Args:

@@ -13,7 +13,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .._compat import UNCUTTABLE_IN_THIS_RELEASE
 
 # No class or config tells these from the others. A test tries every architecture.
-_ONE_PASS_ONLY = frozenset({"cpmant", "openai-gpt", "paligemma", "prophetnet", "xlm"}) | UNCUTTABLE_IN_THIS_RELEASE
+_ONE_PASS_ONLY = (
+    frozenset({"cpmant", "moshi", "openai-gpt", "paligemma", "prophetnet", "xlm"}) | UNCUTTABLE_IN_THIS_RELEASE
+)
 # A step of several tokens restarts their recurrence.
 _ONE_TOKEN_STEPS = frozenset({"falcon_mamba", "jamba", "mamba", "recurrent_gemma", "zamba"})
 _COUNT_FROM_ZERO = frozenset({"bamba", "recurrent_gemma"})  # Unless they are given positions.

@@ -6,7 +6,9 @@ from weakref import WeakSet
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..cache import CompressedTensorsCache
+from ..checkpoint.weight_scales import check_weights
 from ..layer_specs import LayerSpec
+from .cache_request import resolve
 
 # These build or join masks in their own way, and fail with transformers' static cache too. Nothing in their classes
 # tells them from the many that work without declaring so.
@@ -31,16 +33,14 @@ def check_takes_our_cache(model: PreTrainedModel) -> None:
                 f"{name} has layers of type {spec.kind!r}, which CompressedTensorsCache cannot store. "
                 "Use transformers' default cache for this model."
             )
+    check_weights(model)
     _accepted.add(model)
 
 
-def check_knows_the_layers(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
-    """A cache that was told nothing takes every layer for plain attention."""
-    if not cache.layers and (others := [spec for spec in _declared_layers(model) if spec.has_other_states]):
-        raise ValueError(
-            f"{type(model).__name__} has layers of type {others[0].kind!r}, which the cache has to know of. "
-            "Build its config with `dynamic(..., model_config=model.config)`."
-        )
+def fit_layers(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
+    """A cache that was told nothing of its model learns which layers slide, and which are not attention layers."""
+    if not cache.layers and not cache._is_cross_attention:
+        cache._configure(resolve(model, cache.config)[0])
 
 
 def _declared_layers(model: PreTrainedModel) -> list[LayerSpec]:

@@ -14,7 +14,7 @@ from ..cache import CompressedTensorsCache
 from ..cache.stored_layer import is_in_graph
 from ..storage import SHORT_STEP
 from . import cutting, origins, step_inputs, steps
-from .fit import check_fixed_size, check_knows_the_layers, check_takes_our_cache
+from .fit import check_fixed_size, check_takes_our_cache, fit_layers
 from .handover import takes_a_cache
 from .pairs import our_half, self_attention_half
 from .patch import Patch
@@ -74,7 +74,7 @@ class _Watch:
     @torch.compiler.disable
     def __init__(self, model: PreTrainedModel, cache: CompressedTensorsCache, args: Any, kwargs: Any) -> None:
         check_takes_our_cache(model)
-        check_knows_the_layers(model, cache)
+        fit_layers(model, cache)
         check_fixed_size(model, cache)
         self.model, self.cache, self.inputs = model, cache, step_inputs.named(model, args, kwargs)
         self.needs_care, self._exits = cutting.needs_care(model), ExitStack()

@@ -9,7 +9,7 @@ from .._compat import cache_argument_of, start_recording_drafts
 from ..cache import CompressedTensorsCache
 from . import handover, resuming, second_caches
 from .cache_request import is_ours, resolve
-from .fit import check_fixed_size, check_knows_the_layers, check_takes_our_cache
+from .fit import check_fixed_size, check_takes_our_cache, fit_layers
 from .pairs import our_half, paired
 from .patch import OverridePatch, Patch
 
@@ -56,7 +56,7 @@ def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
             if given is not None and not generation_config.is_assistant and _is_ours(model, generation_config):
                 raise ValueError(f"`cache_config` asks for a quantized cache, but a {type(given).__name__} was given.")
             return prepare_as_usual()
-        check_knows_the_layers(model, ours)
+        fit_layers(model, ours)
         check_fixed_size(model, ours, max_cache_length)
         handover.watch_instance(model, ours)
         if not isinstance(cache, EncoderDecoderCache) and _attends_to_an_encoder(model, model_kwargs):

@@ -24,6 +24,6 @@ def options_of(cache: CompressedTensorsCache) -> dict[str, Any]:
 
 def paired(cache: CompressedTensorsCache) -> EncoderDecoderCache:
     # Static scales describe self-attention only, and the encoder's states neither slide nor grow.
-    cross = CompressedTensorsCache(Config._dynamic_format(cache.config._format), **options_of(cache))
+    cross = CompressedTensorsCache(Config.dynamic(cache.config._format), **options_of(cache))
     cross._is_cross_attention = True
     return EncoderDecoderCache(cache, cross)

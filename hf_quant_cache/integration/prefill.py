@@ -38,8 +38,11 @@ def _around_prefill(prefill: Callable[..., Any]) -> Callable[..., Any]:
         cache: Any = our_half(given)
         if cache is None:
             return read(ids, inputs)
-        if resume(model, ids, settings, inputs) and cache._length() and inputs.get("attention_mask") is None:
-            settings._mask_length = ids.shape[1]  # Without a mask, `generate` would take all the ids for new.
+        if resume(model, ids, settings, inputs) and cache._length():
+            # Without a mask, `generate` would take all the ids for new.
+            settings._mask_length = ids.shape[1]
+            if model.config.is_encoder_decoder and inputs.get("decoder_attention_mask") is None:
+                inputs["decoder_attention_mask"] = torch.ones_like(ids)
         if settings.prefill_chunk_size and not _can_be_chunked(model, inputs):
             settings.prefill_chunk_size = None  # The call's own copy.
         length = positions_in(inputs, ids.shape[1]) if cutting.has_frequencies_by_length(model) else 0

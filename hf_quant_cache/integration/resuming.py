@@ -40,7 +40,7 @@ def resume(model: PreTrainedModel, ids: Tensor, settings: GenerationConfig, kwar
     history = origin.known(length)
     if history is None or len(history) != cache._batch():
         history = torch.full((cache._batch(), length, 2), UNKNOWN, device=ids.device)
-    if whole < length and (history[..., 0] == UNKNOWN).all():
+    if whole < length and (history[..., 0] == UNKNOWN).all() and not cutting.why_not_cut(model):
         raise ValueError(
             f"The prompt has {whole} tokens and the cache {length}, and the cache does not know which. Pass the whole "
             "text, or `crop` the cache to the tokens that the prompt begins with."
@@ -48,7 +48,7 @@ def resume(model: PreTrainedModel, ids: Tensor, settings: GenerationConfig, kwar
     rows, common = _common_start(model, history, prompt, whole)
     kept, media = min(common, whole - 1), step_inputs.media_of(inputs)
     has_other_frequencies = cutting.frequencies_for(model, origins.positions_in(inputs, whole)) != origin.frequencies
-    if changes or has_other_frequencies or (whole - kept > 1 and cutting.why_not_cut(model, _after(inputs, kept))):
+    if changes or has_other_frequencies or (whole != length + 1 and cutting.why_not_cut(model, _after(inputs, kept))):
         kept = 0
     is_placeholder = torch.isin(history[..., 0], history.new_tensor(step_inputs.placeholder_ids(model))).any(0)
     kept, has_used_media = _with_media(model, cache, is_placeholder, ids, kept, media)

@@ -44,7 +44,7 @@ def _quantize_drafts(get_generator: Callable[..., Any]) -> Callable[..., Any]:
             if reason := _why_unquantized(generator):
                 warnings.warn(f"The draft model's cache is not quantized. {reason}", stacklevel=2)
             else:  # Static scales are the main model's alone.
-                settings = Config._dynamic_format(cache.config._format).to_dict() | options_of(cache)
+                settings = Config.dynamic(cache.config._format).to_dict() | options_of(cache)
                 generator.generation_config.cache_implementation = "quantized"
                 generator.generation_config.cache_config = settings
         return generator

@@ -79,7 +79,7 @@ def test_without_the_models_depth_an_index_is_still_checked():
     with pytest.raises(ValueError, match="needs the model's depth"):
         CompressedTensorsCache(Config.dynamic(layer_dtypes={-1: "int4"}))
     cache = CompressedTensorsCache(Config.dynamic(layer_dtypes={2: "int4"}))
-    with pytest.raises(ValueError, match="settings for layer 2"):
+    with pytest.raises(ValueError, match="names layer 2, but the model has 2"):
         tiny_model()(**prompts(), **{CACHE_ARGUMENT: cache})
 
 

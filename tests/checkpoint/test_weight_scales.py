@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from hf_quant_cache import CompressedTensorsCache, calibrate, evaluate
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
-from hf_quant_cache import calibrate, evaluate
 from hf_quant_cache.checkpoint.weight_scales import check_weights
 from hf_quant_cache.cli import main
 from hf_quant_cache.integration.loading import mending_weights
@@ -50,6 +50,7 @@ def test_python_refuses_the_model_wherever_it_is_used(tmp_path, make, is_seen):
         model = load(with_tensors(tmp_path / "model", make))
     for use in (
         lambda: model.generate(IDS, max_new_tokens=1, cache_config="int8"),
+        lambda: model(IDS, past_key_values=CompressedTensorsCache("int8")),
         lambda: calibrate(model, tiny_tokenizer(), ["w1 w2"]),
         lambda: evaluate(model, tiny_tokenizer(), ["w1 w2"], "rotated-q8_0"),
         lambda: Config("fp8", KEY_SCALES, KEY_SCALES).save_pretrained(tmp_path / "out", model),

@@ -140,7 +140,7 @@ def test_steps_of_any_length_under_flash_attention_are_fused(native, family, kno
     ids, mask = prompts(batch=2, length=sum(STEPS), device=native.device).values()
     mask[0, PADDINGS[padding]] = 0
     model.config._attn_implementation_internal = "flash_attention_2"
-    cache = CompressedTensorsCache(Config.dynamic(model_config=model.config if knows_windows else None))
+    cache = CompressedTensorsCache(Config.dynamic(model_config=(model if knows_windows else tiny_model()).config))
     logits = logits_in_steps(model, cache, ids, mask)
     assert (cache.stats().fused_calls, cache.stats().dequantized_calls) == (2 * 5, 0)
     assert logit_error(logits, model(ids, attention_mask=mask).logits[:, PROMPT:]) < STEP_TOLERANCES[family]

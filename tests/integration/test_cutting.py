@@ -160,7 +160,7 @@ def test_every_architecture_that_may_be_cut(architecture):
         cache = cache_of(generate(model, {"input_ids": ids[:, :40]}, **asked))
     except Exception as error:
         pytest.skip(f"It does not generate from text on the cache: {error}")
-    if model.config.is_encoder_decoder or cache is None:
+    if model.config.is_encoder_decoder or not isinstance(cache, CompressedTensorsCache) or not cache._length():
         pytest.skip("Its prompt is not cached.")
     is_sparse = any(spec.is_indexed for spec in cache.config.layers)  # A tie among the top tokens may go either way.
     tolerance, expected = 0.3 if is_sparse else 0.06, step_logits(generate(model, {"input_ids": ids}, **asked))

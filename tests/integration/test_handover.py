@@ -157,10 +157,16 @@ def test_refusals_name_the_model_and_come_before_any_work(kind, size, message, c
             generate(model, prompts(), OURS | {"max_cache_len": size}, cache)
 
 
-@pytest.mark.parametrize("family", ["Qwen 3.5", "Falcon-H1"])
-def test_a_cache_that_does_not_know_the_layers_is_refused(family):
-    with pytest.raises(ValueError, match="model_config="):
-        tiny_model(family)(**prompts(), **{CACHE_ARGUMENT: CompressedTensorsCache(Config.dynamic())})
+@pytest.mark.parametrize("family", ["Qwen 3.5", "Falcon-H1", "Gemma 3"])
+def test_a_cache_learns_its_layers_from_the_first_model(family):
+    model, cache = tiny_model(family), CompressedTensorsCache("int8")
+    model(**prompts(), **{CACHE_ARGUMENT: cache})
+    assert cache.config == Config.dynamic("int8", model.config)
+
+
+def test_a_cache_of_another_kind_contradicts_our_config():
+    with pytest.raises(ValueError, match="a DynamicCache was given"):
+        tiny_model().generate(**prompts(), cache_config="int4", **{CACHE_ARGUMENT: DynamicCache()})
 
 
 def caches_seen_by(model):
