@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .. import formats
 from ..formats import E4M3, E4M3_FNUZ, MODEL_DTYPES, STORED_TYPES, Scheme
-from .arguments import Exact, Store
+from .arguments import Store, empty_pages
+from .arguments import empty_exact as empty_exact
 from .backends import choose_backend
-from .layout import FIRST_TOKENS, RECENT_TOKENS, Layout, SideFormat, layout_of
+from .layout import Layout, SideFormat, layout_of
 
 
 def allocate(
@@ -51,21 +52,6 @@ def allocate(
 def _layout_and_backend(keys: tuple, values: tuple, device: torch.device, *others: Any) -> tuple[Layout, str]:
     layout = layout_of(*(SideFormat(STORED_TYPES[name], *rest) for name, *rest in (keys, values)), *others)
     return layout, choose_backend(device, layout)
-
-
-def empty_pages(layout: Layout, count: int, device: torch.device) -> Tensor:
-    return torch.empty((count, layout.heads, layout.page_bytes), dtype=torch.uint8, device=device)
-
-
-def empty_exact(layout: Layout, marks: Tensor) -> Exact | None:
-    """Rows for as many sequences as have `marks`, if the layout has exact tokens."""
-    if layout.centre_dtype is None:
-        return None
-    firsts, recents = (
-        marks.new_zeros((marks.shape[0], layout.heads, rows, layout.exact_width), dtype=torch.int16)
-        for rows in (FIRST_TOKENS, RECENT_TOKENS)
-    )
-    return Exact(firsts, recents, marks)
 
 
 def moved(store: Store, device: torch.device, keep_backend: bool = False) -> Store:

@@ -1,11 +1,13 @@
 """What the operations take: a layer's pages, the sequences in them, and how attention scores their tokens."""
 
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from .layout import Layout, Side
+from .layout import FIRST_TOKENS, RECENT_TOKENS, Layout, Side
 
 POSITION_LIMIT = 2**30  # Triton counts positions in int32.
 NO_WINDOW = POSITION_LIMIT // 2
@@ -74,18 +76,39 @@ class Scoring(NamedTuple):
     v_scale: Tensor | None = None
 
 
+class Memo:
+    """What a backend has worked out for calls of `attend` that differ only in their tensors' addresses."""
+
+    __slots__ = ("kernels", "of_signature", "of_step")
+
+    def __init__(self, kernels: ModuleType, of_signature: dict[Any, Any]) -> None:
+        self.kernels = kernels
+        self.of_signature = of_signature  # Later steps find it too, so it holds no tensors.
+        self.of_step: Any = None
+
+
+def empty_pages(layout: Layout, count: int, device: torch.device) -> Tensor:
+    return torch.empty((count, layout.heads, layout.page_bytes), dtype=torch.uint8, device=device)
+
+
+def empty_exact(layout: Layout, marks: Tensor) -> Exact | None:
+    """Rows for as many sequences as have `marks`, if the layout has exact tokens."""
+    if layout.centre_dtype is None:
+        return None
+    firsts, recents = (
+        marks.new_zeros((marks.shape[0], layout.heads, rows, layout.exact_width), dtype=torch.int16)
+        for rows in (FIRST_TOKENS, RECENT_TOKENS)
+    )
+    return Exact(firsts, recents, marks)
+
+
 def empty_states(store: Store, context: Context, side: Side) -> Tensor:
     shape = (context.block_table.shape[0], store.layout.heads, context.columns, side.width)
     return torch.empty(shape, dtype=store.layout.dtype, device=store.pages.device)
 
 
-def empty_attention_output(store: Store, query: Tensor) -> Tensor:
-    batch, heads, query_length, _ = query.shape
-    return query.new_empty((batch, query_length, heads, store.layout.values.width))
-
-
 def with_contiguous_rows(tensor: Tensor) -> Tensor:
     """A plain tensor whose last axis has stride 1. Kernels take any strides on the others."""
-    if type(tensor) is not Tensor:  # A wrapper, such as another cache's lazy keys, has no memory of its own.
+    if type(tensor) not in (Tensor, Parameter):  # A wrapper, such as lazy keys, has no memory of its own.
         tensor = tensor.clone()
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

@@ -1,24 +1,19 @@
 """Which kernels serve which device."""
 
-import importlib
 import os
 import warnings
 from functools import cache
-from types import ModuleType
 
 import torch
 
 from .layout import Layout
+from .loading import kernels
+from .self_check import find_fault
 
 BACKEND_VARIABLE = "HF_QUANT_CACHE_BACKEND"
 _BACKEND_OF_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 _BACKENDS = ("cpu", "triton", "reference")
 _verdicts: dict[tuple[torch.device, Layout], bool] = {}
-
-
-@cache
-def kernels(backend: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{backend}")
 
 
 @torch.compiler.assume_constant_result
@@ -51,8 +46,6 @@ def unchecked_backend(device: torch.device) -> str:
 
 
 def _works(backend: str, device: torch.device, layout: Layout) -> bool:
-    from .self_check import find_fault  # It builds on modules that import this one.
-
     if fault := find_fault(backend, device, layout):
         warnings.warn(
             f"hf_quant_cache runs on {device} in plain torch, which saves memory but is slow: its kernels failed "

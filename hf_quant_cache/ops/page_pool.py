@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,7 +87,8 @@ class PagePool:
         window: int | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
-    ) -> Tensor:
+        return_lse: bool = False,
+    ) -> Any:
         """One decode step's attention over the codes, as `[batch, query_heads, head_dim]`.
 
         Args:
@@ -99,6 +101,7 @@ class PagePool:
             window: see only this many of the newest tokens.
             softcap: the scores become `softcap * tanh(scores / softcap)`.
             sinks: `[query_heads]`, one more logit in each softmax, which has no value.
+            return_lse: return a pair, whose second is each softmax's log-sum-exp: float32 `[batch, query_heads]`.
         """
         store, context = self._store, self._context(block_table, lengths)
         if window is not None:
@@ -108,12 +111,12 @@ class PagePool:
         if query.ndim != 3:
             raise ValueError(f"The query must be [batch, query_heads, head_dim], got {tuple(query.shape)}.")
         query = query[:, :, None]
-        scoring = Scoring(float(query.shape[3] ** -0.5 if scale is None else scale), float(softcap or 0), sinks)
-        if problem := dispatch.attention_problem(store, context, query, scoring):
-            raise ValueError(problem)
+        scale = float(query.shape[3] ** -0.5 if scale is None else scale)
         qk_scale = _query_head_scales("qk_scale", qk_scale, store.layout.keys, query)
         v_scale = _query_head_scales("v_scale", v_scale, store.layout.values, query)
-        return dispatch.attend(store, context, query, scoring._replace(qk_scale=qk_scale, v_scale=v_scale))[:, 0]
+        scoring = Scoring(scale, float(softcap or 0), sinks, qk_scale=qk_scale, v_scale=v_scale)
+        result = dispatch.attend(store, context, query, scoring, return_lse=return_lse)
+        return (result[0][:, 0], result[1][:, 0]) if return_lse else result[:, 0]
 
     @torch.compiler.disable
     def dequantize(self, block_table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

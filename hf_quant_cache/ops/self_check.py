@@ -1,6 +1,6 @@
 """Compares a backend with the reference on a small case, on the device that it is about to serve."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import log2
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..formats import CodeType, Scheme
 from . import reference
-from .allocation import empty_exact, empty_pages
-from .arguments import Context, Exact, Pair, Scoring, Store
-from .backends import kernels
+from .arguments import Context, Exact, Pair, Scoring, Store, empty_exact, empty_pages
 from .layout import Layout, SideFormat, layout_of
+from .loading import kernels
+from .plan import attend_or_raise
 
 _HOST = torch.device("cpu")
 
@@ -45,7 +45,7 @@ class Trial:
     def __init__(
         self, backend: str, device: torch.device, layout: Layout, history: int = 270, long_step: int = 40
     ) -> None:
-        self._kernels, self._device, self._layout = kernels(backend), device, layout
+        self._backend, self._kernels, self._device, self._layout = backend, kernels(backend), device, layout
         self._history, self._long_step = history, long_step
         self._generator = torch.Generator().manual_seed(0)
         self._states = self._tokens(history)
@@ -80,7 +80,7 @@ class Trial:
         self._compare_tokens("scattering", store, context)
 
     def _attend(
-        self, what: str, store: Store, context: Context, steps: int, new: Sequence[Tensor] | None, own: Pair | None
+        self, what: str, store: Store, context: Context, steps: int, new: Pair | None, own: Pair | None
     ) -> None:
         query, scale = (
             self._random(2 * self._layout.heads, steps, self._layout.keys.width),
@@ -89,8 +89,9 @@ class Trial:
         # One query head favours the oldest token and one the newest, which are the likeliest to be missed.
         query += 4 * scale * self._states[0][:, :, [0, -1]].flatten(1, 2)[:, :, None]
         scoring = Scoring(scale, causal_window=context.columns)
-        output = self._kernels.attend(store, context, query.to(self._device), scoring, new, own and self._sent(own))
-        expected = reference.attend(*_moved(store, context, _HOST), query, scoring, None, own)
+        tested, sent = store._replace(backend=self._backend), own and self._sent(own)
+        output = attend_or_raise(tested, context, query.to(self._device), scoring, new, sent, False)
+        expected = attend_or_raise(*_moved(store, context, _HOST), query, scoring, None, own, False)
         _compare(what, output, expected, 6e-3 + self._rounding)
 
     def _compare_tokens(self, what: str, store: Store, context: Context) -> None:
@@ -117,8 +118,9 @@ class Trial:
         numbers = partial(torch.randn, generator=self._generator, dtype=torch.float32, device=_HOST)
         return (numbers(1, heads, tokens, width) + numbers(width) / 2).to(self._layout.dtype)
 
-    def _sent(self, sides: Iterable[Tensor]) -> list[Tensor]:
-        return [side.to(self._device) for side in sides]
+    def _sent(self, sides: Iterable[Tensor]) -> Pair:
+        keys, values = (side.to(self._device) for side in sides)
+        return keys, values
 
 
 def sample_layout(

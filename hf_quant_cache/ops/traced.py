@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Context, Exact, Pair, Scoring, Store, empty_attention_output, empty_states
-from .backends import kernels
+from .arguments import Context, Exact, Pair, Scoring, Store, empty_states
 from .layout import LAYOUTS
+from .loading import kernels
+from .plan import attend_or_raise
 
 # A custom op takes no tuples of mixed kinds, so every op starts with a flattened store and context.
 _FLAT = (
@@ -52,11 +53,25 @@ def _empty_pair(*arguments: Any) -> Pair:
     return empty_states(store, context, store.layout.keys), empty_states(store, context, store.layout.values)
 
 
-def _attend(*arguments: Any) -> Tensor:
-    store, context = _unflatten(arguments)
-    query, *scoring, keys, values = arguments[_FLAT_COUNT:]
-    own = None if keys is None else (keys, values)
-    return kernels(store.backend).attend(store, context, query, Scoring(*scoring), None, own)
+def _attention(name: str, return_lse: bool) -> Any:
+    def run(*arguments: Any) -> Any:
+        query, *scoring, keys, values = arguments[_FLAT_COUNT:]
+        own = None if keys is None else (keys, values)
+        return attend_or_raise(*_unflatten(arguments), query, Scoring(*scoring), None, own, return_lse)
+
+    def empty(*arguments: Any) -> Any:
+        query, layout = arguments[_FLAT_COUNT], _unflatten(arguments)[0].layout
+        batch, heads, steps, _ = query.shape
+        output = query.new_empty(batch, steps, heads, layout.values.width)
+        return (output, query.new_empty(batch, steps, heads, dtype=torch.float32)) if return_lse else output
+
+    schema = f"({_FLAT.format('')}, Tensor query, {_SCORING}, Tensor? own_keys, Tensor? own_values)"
+    results = "(Tensor, Tensor)" if return_lse else "Tensor"
+    operation = torch.library.custom_op(
+        f"hf_quant_cache::{name}", run, mutates_args=[], schema=f"{schema} -> {results}"
+    )
+    operation.register_fake(empty)
+    return operation
 
 
 write = torch.library.custom_op(
@@ -68,11 +83,5 @@ write = torch.library.custom_op(
 read = torch.library.custom_op(
     "hf_quant_cache::read", _read, mutates_args=[], schema=f"({_FLAT.format('')}) -> (Tensor, Tensor)"
 )
-attend = torch.library.custom_op(
-    "hf_quant_cache::attend",
-    _attend,
-    mutates_args=[],
-    schema=f"({_FLAT.format('')}, Tensor query, {_SCORING}, Tensor? own_keys, Tensor? own_values) -> Tensor",
-)
 read.register_fake(_empty_pair)
-attend.register_fake(lambda *arguments: empty_attention_output(_unflatten(arguments)[0], arguments[_FLAT_COUNT]))
+attend, attend_with_lse = _attention("attend", False), _attention("attend_with_lse", True)

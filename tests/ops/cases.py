@@ -1,6 +1,8 @@
 """Stores filled with known states, what those should read as, and attention over them in float64."""
 
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from hypothesis import strategies as st
@@ -129,18 +131,22 @@ def round_trip(states, scheme, dtype, centres=None, is_exact=None):
     return formats.unrotate(rounded, rotation) / balance
 
 
-def exact_attention(query, keys, values, mask=None, scale=None, softcap=None, sinks=None):
-    query = query.cpu().double()
-    keys, values = (side.repeat_interleave(query.shape[1] // side.shape[1], 1) for side in (keys, values))
-    scores = query @ keys.mT * (scale or query.shape[-1] ** -0.5)
+def exact_attention(query, keys, values, *scoring, **options):
+    weights = exact_scores(query, keys, *scoring, **options).softmax(-1)[..., : keys.shape[2]].nan_to_num(0.0)
+    return (weights @ values.repeat_interleave(query.shape[1] // values.shape[1], 1)).transpose(1, 2)
+
+
+def exact_scores(query, keys, mask=None, scale=None, softcap=None, sinks=None):
+    """`[batch, heads, query length, tokens]`, and then the sink."""
+    keys = keys.repeat_interleave(query.shape[1] // keys.shape[1], 1)
+    scores = query.cpu().double() @ keys.mT * (scale or query.shape[-1] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.double()
     if sinks is not None:
         scores = torch.cat([scores, sinks.double().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    weights = scores.softmax(-1)[..., : keys.shape[2]].nan_to_num(0.0)
-    return (weights @ values).transpose(1, 2)
+    return scores
 
 
 def has_byte_weights(store, context):
@@ -159,6 +165,22 @@ def assert_rows_close(actual, expected, backend, byte_weights=False):
     floor = 0.1 * expected.norm(dim=-1).amax(dim=(0, 1), keepdim=True)  # A row may cancel to nearly nothing.
     allowed = tolerance * torch.maximum(expected.norm(dim=-1), floor) + 1e-6 * (actual.dtype == torch.float16)
     assert (error <= allowed).all(), (error / allowed).max()
+
+
+def calls_of(run):
+    """The file of each of our Python calls that `run` makes."""
+    files = []
+    sys.setprofile(lambda frame, event, _: files.append(Path(frame.f_code.co_filename)) if event == "call" else None)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return [file for file in files if file.is_relative_to(Path(ops.__file__).parent)]
+
+
+def offset(tensor):
+    """The same, at an address that is not aligned."""
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
 
 WIDTHS = st.sampled_from([8, 20, 32, 64, 64, 80, 96, 128, 256, 512])

@@ -5,7 +5,10 @@ python -m tests.ops.emulated sm_80 int4/dynamic/64:write,decode fp8/static/64:sc
 
 import json
 import sys
+from unittest.mock import patch
 
+import numpy as np
+import pytest
 import torch
 import triton
 from ptx_emulator import emulated_gpu, operations
@@ -14,7 +17,10 @@ from hf_quant_cache import ops
 from hf_quant_cache.formats import STORED_TYPES
 from hf_quant_cache.ops.self_check import Trial, empty_sequences, sample_layout
 from hf_quant_cache.ops.triton.device import describe
+from hf_quant_cache.ops.triton.launch import Launcher
 from hf_quant_cache.ops.triton.scratch import scratch_of
+
+from .cases import calls_of, offset
 
 HOST = torch.device("cpu")
 
@@ -25,6 +31,13 @@ def add_pairs():
     return operations.Operation(lambda a, b: (a + b) & 0xFFFF | ((a >> 16) + (b >> 16)) << 16, "b32", ["b32"] * 2)
 
 
+@operations._rule(r"(max|min)\.relu\.s32")
+def bound_at_zero(name):
+    """Another one."""
+    bound = np.maximum if name == "max" else np.minimum
+    return operations.Operation(lambda a, b: np.maximum(bound(a, b), 0), "s32", ["s32"] * 2)
+
+
 def check_odd_arguments(layout):
     """Aligned states come first. The others must not run on code that relies on that: the emulator would raise."""
     for spare in (0, 3):
@@ -33,6 +46,32 @@ def check_odd_arguments(layout):
         for each in (store, expected):
             ops.scatter(each, torch.arange(3), states, states)
         assert torch.equal(store.pages, expected.pages)
+
+
+def check_plan(layout):
+    """A second layer, and the next step, reuse the first one's kernel. A query that is not aligned must not."""
+    torch.manual_seed(0)
+    query, keys, values = torch.randn(3, 2, 1, 1, layout.keys.width).to(layout.dtype)
+    store, context = empty_sequences(layout, "triton", HOST, 2, batch=2)
+    context = context._replace(shifts=torch.tensor([0, 1]).int())
+    ops.write(store._replace(backend="reference"), context._replace(length=1), values, keys)
+    plan, scoring = ops.Plan(context), ops.Scoring(0.1, mask=torch.ones(1, 1, 1, 2, dtype=torch.bool))
+
+    def step(plan, query, calls):
+        ours, theirs = (store._replace(pages=store.pages.clone(), backend=name) for name in ("triton", "reference"))
+        results = []
+        files = calls_of(lambda: results.extend(plan.attend(ours, None, query, scoring, (keys, values), None, True)))
+        assert calls is None or len(files) == len(set(files)) == calls, files
+        expected = ops.attend(theirs, context, query, scoring, (keys, values), return_lse=True)
+        torch.testing.assert_close(results, list(expected), rtol=0.01, atol=0.01)
+
+    step(plan, query, None)
+    with patch.object(Launcher, "compiled_for", side_effect=LookupError):
+        step(plan, -query, 2)
+        step(ops.Plan(context), 2 * query, None)
+        for each in (plan, ops.Plan(context)):
+            with pytest.raises(LookupError):
+                step(each, offset(query), None)
 
 
 def main(target, *cases):
@@ -50,6 +89,8 @@ def main(target, *cases):
                 compiled.clear()
                 if name == "odd":
                     check_odd_arguments(layout)
+                elif name == "plan":
+                    check_plan(layout)
                 else:
                     getattr(Trial("triton", HOST, layout, history=266, long_step=9), name)()
                 assert not scratch_of(describe(HOST)).take(0, 1, 1)[1].any()

@@ -27,11 +27,11 @@ def make_query(case, group=3, steps=1):
     return (1.5 * query / spread).to(case.dtype)
 
 
-def attend(backend, store, context, query, new=None, own=None, scale=None, softcap=None, **options):
+def attend(backend, store, context, query, new=None, own=None, scale=None, softcap=None, return_lse=False, **options):
     options = {name: x.to(backend.device) if torch.is_tensor(x) else x for name, x in options.items()}
     scoring = ops.Scoring(scale or query.shape[3] ** -0.5, softcap or 0.0, **options)
     new, own = (pair and tuple(side.to(backend.device) for side in pair) for pair in (new, own))
-    return ops.attend(store, context, query.to(backend.device), scoring, new, own)
+    return ops.attend(store, context, query.to(backend.device), scoring, new, own, return_lse=return_lse)
 
 
 def check(backend, store, context, exact, query, mask=None, **options):

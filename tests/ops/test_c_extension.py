@@ -11,6 +11,7 @@ import torch
 from hf_quant_cache import ops
 from hf_quant_cache.formats import CODE_TYPES, INT8, Scheme
 from hf_quant_cache.ops import Scoring, cpu
+from hf_quant_cache.ops.arguments import Memo
 
 from ..conftest import Backend
 from .cases import Case
@@ -47,6 +48,7 @@ BAD_CONTEXTS = {
     "axis 0 of length": lambda context: context._replace(length=torch.tensor([5])),
     "an origin and columns": lambda context: context._replace(origin=-1),
     "counter has the wrong dtype": lambda context: context._replace(counter=torch.tensor(0).int()),
+    "axis 0 of shifts": lambda context: context._replace(shifts=torch.zeros(3).int()),
     "need exact tokens": lambda context: context._replace(exact=None),
     "firsts must not be empty": lambda context: with_exact(context, firsts=context.exact.firsts[:0]),
     "axis 2 of recents": lambda context: with_exact(context, recents=context.exact.firsts),
@@ -98,7 +100,7 @@ def test_bad_attention_arguments_are_refused(filled, changes, message):
     options = dict(changes)
     query, own = options.pop("query", torch.ones(2, 4, 1, 64)), options.pop("own", None)
     with pytest.raises(ValueError, match=message):
-        cpu.attend(*filled, query, Scoring(1.0, **options), None, own)
+        cpu.attend(*filled, filled[1].exact, query, Scoring(1.0, **options), None, own, False, Memo(cpu, {}))
 
 
 @pytest.fixture(params=["avx512", "avx2"])

@@ -136,10 +136,10 @@ def test_a_pool_holds_a_byte_per_element_and_four_per_dynamic_scale():
     assert PagePool(10, 16, 2, 64).nbytes == 10 * 16 * 2 * 2 * 68
 
 
-def test_the_example_in_the_docs_runs():
-    [example] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ops.md").read_text(), re.DOTALL)
-    exec(example, names := {})
-    assert names["output"].shape == (2, 8, 64)
+def test_the_examples_in_the_docs_run():
+    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ops.md").read_text(), re.DOTALL)
+    exec("\n".join(examples), names := {})
+    assert names["output"].shape == names["merged"].shape == (2, 8, 64)
 
 
 @pytest.mark.gpu

@@ -41,12 +41,12 @@ def one_token_short(store, context, *rest):
     return reference.attend(store, context._replace(window=context.length - 1), *rest)
 
 
-def forgets_its_own_tokens(store, context, query, scoring, new, own):
-    return reference.attend(store, context, query, scoring, new, own and (own[0], own[1] * 0))
+def forgets_its_own_tokens(store, context, exact, query, scoring, new, own, *rest):
+    return reference.attend(store, context, exact, query, scoring, new, own and (own[0], own[1] * 0), *rest)
 
 
-def swaps_the_new_key_and_value(store, context, query, scoring, new, own):
-    return reference.attend(store, context, query, scoring, new and (new[1], new[0]), own)
+def swaps_the_new_key_and_value(store, context, exact, query, scoring, new, *rest):
+    return reference.attend(store, context, exact, query, scoring, new and (new[1], new[0]), *rest)
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,12 @@ def emulated(target, *cases):
 
 
 def test_a_decode_step_is_one_launch_that_writes_and_merges_its_splits():
-    *steps, odd = emulated("sm_90", "int4/dynamic/64:decode", "fp8/static/64:decode,odd")
+    *steps, odd, plan = emulated("sm_90", "int4/dynamic/64:decode", "fp8/static/64:decode,odd", "fp8/static/32:plan")
     for step in steps:
         [(kernel, grid)] = step["launches"]
         assert [kernel] == step["compiled"] == ["attention_kernel"] and grid[1] > 1
     assert odd["compiled"] == ["scatter_kernel"] * 2
+    assert plan["compiled"] == ["attention_kernel"] and len(plan["launches"]) == 3
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..arguments import Context, Pair, Scoring, Store, empty_attention_output, empty_states, with_contiguous_rows
+from ..arguments import Context, Exact, Memo, Pair, Scoring, Store, empty_states, with_contiguous_rows
 from ..layout import Layout, Side
 
 # After torch, so that both share one OpenMP runtime and its threads.
@@ -15,7 +15,7 @@ _kernels = importlib.import_module(f"{__name__}._kernels")
 
 
 def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
-    _kernels.write(_context(store, context), (_capsule(keys), _capsule(values)))
+    _kernels.write(_context(store, context, context.exact), _capsule(keys), _capsule(values))
 
 
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -25,30 +25,34 @@ def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
 def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Tensor | None, Tensor | None]:
     keys = empty_states(store, context, store.layout.keys) if wanted[0] else None
     values = empty_states(store, context, store.layout.values) if wanted[1] else None
-    _kernels.read(_context(store, context), _capsule(keys), _capsule(values))
+    _kernels.read(_context(store, context, context.exact), _capsule(keys), _capsule(values))
     return keys, values
 
 
 def attend(
-    store: Store, context: Context, query: Tensor, scoring: Scoring, new: Pair | None, own: Pair | None
-) -> Tensor:
-    output = empty_attention_output(store, query)
+    store: Store,
+    context: Context,
+    exact: Exact | None,
+    query: Tensor,
+    scoring: Scoring,
+    new: Pair | None,
+    own: Pair | None,
+    return_lse: bool,
+    memo: Memo,
+) -> Tensor | tuple[Tensor, Tensor]:
+    _, pages, constants, _ = store
     scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
-    _kernels.attend(
-        _context(store, context),
-        _capsule(query),
-        to_dlpack(output),
-        scale,
-        softcap,
-        None if sinks is None else _capsule(sinks.float()),
-        _capsule(mask),
-        causal_window,
-        _capsule(qk_scale),
-        _capsule(v_scale),
-        new and (_capsule(new[0]), _capsule(new[1])),
-        own and (_capsule(own[0]), _capsule(own[1])),
-    )
-    return output
+    batch, heads, steps, _ = query.shape
+    output = query.new_empty(batch, steps, heads, store.layout.values.width)
+    lse = query.new_empty(batch, steps, heads, dtype=torch.float32) if return_lse else None
+    keys, values = new or own or (None, None)
+    tensors = query, output, lse, keys, values, mask, None if sinks is None else sinks.float(), qk_scale, v_scale
+    if memo.of_step is None:
+        capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
+        numbers = scale, softcap, causal_window, own is not None
+        memo.of_step = _kernels.plan(_context(store, context, exact), *capsules, *numbers)
+    _kernels.attend(memo.of_step, torch.get_num_threads(), pages, constants, *(exact or (None, None, None)), *tensors)
+    return output if lse is None else (output, lse)
 
 
 def _capsule(tensor: Tensor | None) -> object:
@@ -56,15 +60,16 @@ def _capsule(tensor: Tensor | None) -> object:
 
 
 def _store(store: Store) -> tuple:
-    return _layout(store.layout), to_dlpack(store.pages), _capsule(store.constants), torch.get_num_threads()
+    constants = None if store.constants is None else to_dlpack(store.constants)
+    return _layout(store.layout), to_dlpack(store.pages), constants, torch.get_num_threads()
 
 
-def _context(store: Store, context: Context) -> tuple:
-    table, length, window, origin, columns, exact, counter, shifts = context
+def _context(store: Store, context: Context, exact: Exact | None) -> tuple:
+    table, length, window, origin, columns, _, counter, shifts = context
     return (
         *_store(store),
         to_dlpack(table),
-        length if type(length) is int else to_dlpack(torch.as_tensor(length)),
+        to_dlpack(length) if isinstance(length, Tensor) else int(length),
         window,
         origin,
         columns,

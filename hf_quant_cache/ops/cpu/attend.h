@@ -195,11 +195,20 @@ static void add_coded_output(float *restrict output, const float *restrict coded
 #undef REORDER
 }
 
+/* Its arguments are in powers of two, as scores are. */
+static float log_sum_exp(float max, float sum, float sink) {
+    const float tokens = max + log2f(sum), top = fmaxf(tokens, sink), base = top == -INFINITY ? 0 : top;
+    return (base + log2f(exp2f(tokens - base) + exp2f(sink - base))) / LOG2_E;
+}
+
 static void store_output(const Job *job, const Head *head, int64_t index, float max, float sum, float *output) {
     const Attention *attention = job->attention;
     const Side *values = &job->context->layout.sides[VALUES];
     const int64_t query_head = head->head * job->group + index % job->group;
-    if (attention->sinks && max != -INFINITY) sum += exp2f(attention->sinks[query_head] * LOG2_E - max);
+    const int64_t row = (head->sequence * job->steps + index / job->group) * attention->query.shape[1] + query_head;
+    const float sink = attention->sinks ? attention->sinks[query_head] * LOG2_E : -INFINITY;
+    if (attention->lse) attention->lse[row] = log_sum_exp(max, sum, sink);
+    if (attention->sinks && max != -INFINITY) sum += exp2f(sink - max);
     scale_row(output, rescaling(attention->v_scales, head, VALUES, query_head) / (sum == 0 ? 1 : sum),
               values->padded_width);
     unrotate(output, job->context, values, head->head);

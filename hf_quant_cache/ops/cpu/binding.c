@@ -2,6 +2,7 @@
 #include "tensors.h"
 
 static const Kernels *kernels;
+static PyObject *data_ptr_name;
 static const char *const SIDE_NAMES[] = {"keys", "values"};
 
 static bool lies_within(int64_t at, int64_t size, int64_t limit) { return at >= 0 && at + size <= limit; }
@@ -29,7 +30,12 @@ static bool check_side(const Layout *layout, const Side *side) {
     return true;
 }
 
-static void free_layout(PyObject *capsule) { PyMem_Free(PyCapsule_GetPointer(capsule, "layout")); }
+static void free_capsule(PyObject *capsule) { PyMem_Free(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))); }
+
+static PyObject *capsule_with_copy(const void *data, size_t size, const char *name) {
+    void *copy = PyMem_Malloc(size);
+    return copy ? PyCapsule_New(memcpy(copy, data, size), name, free_capsule) : PyErr_NoMemory();
+}
 
 static PyObject *make_layout(PyObject *module, PyObject *arguments) {
     Layout layout;
@@ -54,10 +60,7 @@ static PyObject *make_layout(PyObject *module, PyObject *arguments) {
             !check_side(&layout, side))
             return NULL;
     }
-    Layout *kept = PyMem_Malloc(sizeof layout);
-    if (!kept) return PyErr_NoMemory();
-    *kept = layout;
-    return PyCapsule_New(kept, "layout", free_layout);
+    return capsule_with_copy(&layout, sizeof layout, "layout");
 }
 
 static bool open_store(Context *context, PyObject *layout_capsule, PyObject *pages_capsule, PyObject *constants) {
@@ -146,12 +149,8 @@ static bool open_states(Array pair[2], int is_value, PyObject *capsule, const Co
     return open_array(&pair[is_value], capsule, SIDE_NAMES[is_value], shape, false);
 }
 
-/* `capsules` is None, or keys and values [batch, heads, tokens, width]. */
-static bool open_pair(Array pair[2], PyObject *capsules, const Context *context, int64_t tokens) {
-    if (capsules == Py_None) return true;
-    PyObject *keys, *values;
-    REQUIRE(PyTuple_Check(capsules), "keys and values must be a tuple");
-    return PyArg_ParseTuple(capsules, "OO", &keys, &values) && open_states(pair, KEYS, keys, context, tokens) &&
+static bool open_pair(Array pair[2], PyObject *keys, PyObject *values, const Context *context, int64_t tokens) {
+    return open_states(pair, KEYS, keys, context, tokens) &&
            open_states(pair, VALUES, values, context, pair[KEYS].shape[2]);
 }
 
@@ -163,10 +162,10 @@ static bool write_and_count(const Context *context, const Array states[2]) {
 
 static PyObject *write_states(PyObject *module, PyObject *arguments) {
     Context context;
-    PyObject *capsules;
-    Array states[2] = {{0}};
-    if (!PyArg_ParseTuple(arguments, "O&O", open_context, &context, &capsules) ||
-        !open_pair(states, capsules, &context, ANY))
+    PyObject *keys, *values;
+    Array states[2];
+    if (!PyArg_ParseTuple(arguments, "O&OO", open_context, &context, &keys, &values) ||
+        !open_pair(states, keys, values, &context, ANY))
         return NULL;
     bool succeeded;
     Py_BEGIN_ALLOW_THREADS
@@ -215,49 +214,96 @@ static PyObject *scatter_states(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-/* `capsule` is None, or float32 [heads]. */
-static bool open_per_head(const float **numbers, PyObject *capsule, const char *name, int64_t heads) {
+/* `capsule` is None, or contiguous float32. */
+static bool open_floats(const float **numbers, PyObject *capsule, const char *name, int ndim, const int64_t *shape) {
     if (capsule == Py_None) return true;
-    const Tensor *tensor = open_dense(capsule, name, TYPE_FLOAT, 32, 1, &heads, 0);
+    const Tensor *tensor = open_dense(capsule, name, TYPE_FLOAT, 32, ndim, shape, 0);
     if (tensor) *numbers = data_of(tensor);
     return tensor;
 }
 
-static PyObject *attend(PyObject *module, PyObject *arguments) {
+/* A call of attention that has been checked. The caller keeps the table, the length and the shifts alive. */
+typedef struct {
     Context context;
-    Attention attention = {0};
-    Array new_states[2] = {{0}};
-    const Side *keys = &context.layout.sides[KEYS], *values = &context.layout.sides[VALUES];
-    PyObject *query, *output, *sinks, *mask, *qk_scale, *v_scale, *new_capsules, *own;
+    Attention attention;
+    Array new_states[2];
+} Plan;
+
+static PyObject *make_plan(PyObject *module, PyObject *arguments) {
+    Plan plan = {0};
+    Context *context = &plan.context;
+    Attention *attention = &plan.attention;
+    const Side *sides = context->layout.sides;
+    PyObject *query, *output, *lse, *keys, *values, *mask, *sinks, *qk_scale, *v_scale;
     long long causal_window;
-    if (!PyArg_ParseTuple(arguments, "O&OOffOOLOOOO", open_context, &context, &query, &output, &attention.scale,
-                          &attention.softcap, &sinks, &mask, &causal_window, &qk_scale, &v_scale, &new_capsules,
-                          &own) ||
-        !open_array(&attention.query, query, "query", (int64_t[]){context.batch, ANY, ANY, keys->width}, false))
+    int are_own;
+    if (!PyArg_ParseTuple(arguments, "O&OOOOOOOOOffLp", open_context, context, &query, &output, &lse, &keys, &values,
+                          &mask, &sinks, &qk_scale, &v_scale, &attention->scale, &attention->softcap, &causal_window,
+                          &are_own) ||
+        !open_array(&attention->query, query, "query", (int64_t[]){context->batch, ANY, ANY, sides[KEYS].width}, false))
         return NULL;
-    const int64_t heads = attention.query.shape[1], steps = attention.query.shape[2];
-    REQUIRE(heads % context.layout.heads == 0, "the query's heads must be a multiple of the stored heads");
+    const int64_t heads = attention->query.shape[1], steps = attention->query.shape[2];
+    REQUIRE(heads % context->layout.heads == 0, "the query's heads must be a multiple of the stored heads");
     REQUIRE(causal_window >> 40 == 0, "a causal window must be 0 to 2**40");
-    attention.causal_window = causal_window;
+    attention->causal_window = causal_window;
     if (mask != Py_None) {
-        if (!open_array(&attention.mask, mask, "mask", (int64_t[]){ANY, ANY, ANY, context.columns}, true)) return NULL;
+        if (!open_array(&attention->mask, mask, "mask", (int64_t[]){ANY, ANY, ANY, context->columns}, true))
+            return NULL;
         for (int axis = 0; axis < 3; axis++)
-            REQUIRE(attention.mask.shape[axis] == 1 || attention.mask.shape[axis] == attention.query.shape[axis],
+            REQUIRE(attention->mask.shape[axis] == 1 || attention->mask.shape[axis] == attention->query.shape[axis],
                     "axis %d of mask must be 1 or match the query", axis);
     }
-    if (!open_array(&attention.output, output, "output", (int64_t[]){context.batch, steps, heads, values->width},
-                    false) ||
-        !open_per_head(&attention.sinks, sinks, "sinks", heads) ||
-        !open_per_head(&attention.qk_scales, qk_scale, "qk_scale", heads) ||
-        !open_per_head(&attention.v_scales, v_scale, "v_scale", heads) ||
-        !open_pair(new_states, new_capsules, &context, ANY) || !open_pair(attention.own, own, &context, steps))
+    const int64_t output_shape[] = {context->batch, steps, heads, sides[VALUES].width};
+    Array *pair = are_own ? attention->own : plan.new_states;
+    if (!open_array(&attention->output, output, "output", output_shape, false) ||
+        !open_floats((const float **)&attention->lse, lse, "lse", 3, output_shape) ||
+        !open_floats(&attention->sinks, sinks, "sinks", 1, &heads) ||
+        !open_floats(&attention->qk_scales, qk_scale, "qk_scale", 1, &heads) ||
+        !open_floats(&attention->v_scales, v_scale, "v_scale", 1, &heads) ||
+        (keys != Py_None && !open_pair(pair, keys, values, context, are_own ? steps : ANY)))
         return NULL;
-    REQUIRE(!(attention.qk_scales && keys->is_dynamic) && !(attention.v_scales && values->is_dynamic),
+    REQUIRE(!(attention->qk_scales && sides[KEYS].is_dynamic) && !(attention->v_scales && sides[VALUES].is_dynamic),
             "qk_scale and v_scale need static scales");
+    return capsule_with_copy(&plan, sizeof plan, "plan");
+}
+
+/* Points the plan's `pointer` to another tensor's data, unless it was planned without any. */
+static bool swap_address(void *pointer, PyObject *tensor) {
+    void *address;
+    memcpy(&address, pointer, sizeof address);
+    if (!address) return true;
+    PyObject *number = PyObject_CallMethodObjArgs(tensor, data_ptr_name, NULL);
+    if (!number) return false;
+    address = PyLong_AsVoidPtr(number);
+    Py_DECREF(number);
+    REQUIRE(address, "a tensor has no memory");
+    memcpy(pointer, &address, sizeof address);
+    return true;
+}
+
+/* Runs a plan on torch's tensors, which the caller knows to be like the planned ones in all but their addresses. */
+static PyObject *attend(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    enum { FIRST_TENSOR = 2, TENSORS = 14 };
+    REQUIRE(count == FIRST_TENSOR + TENSORS, "attend takes a plan, threads and %d tensors", TENSORS);
+    const Plan *planned = PyCapsule_GetPointer(arguments[0], "plan");
+    if (!planned) return NULL;
+    Plan plan = *planned;
+    Context *context = &plan.context;
+    Attention *attention = &plan.attention;
+    context->threads = (int)PyLong_AsLong(arguments[1]);
+    REQUIRE(context->threads > 0, "there must be at least one thread");
+    Array *pair = attention->own[KEYS].data ? attention->own : plan.new_states;
+    void *pointers[TENSORS] = {&context->pages,         &context->constants,   &context->firsts.data,
+                               &context->recents.data,  &context->marks,       &attention->query.data,
+                               &attention->output.data, &attention->lse,       &pair[KEYS].data,
+                               &pair[VALUES].data,      &attention->mask.data, &attention->sinks,
+                               &attention->qk_scales,   &attention->v_scales};
+    for (int i = 0; i < TENSORS; i++)
+        if (!swap_address(pointers[i], arguments[FIRST_TENSOR + i])) return NULL;
     bool succeeded;
     Py_BEGIN_ALLOW_THREADS
-    succeeded = (new_capsules == Py_None || write_and_count(&context, new_states)) &&
-                kernels_for(kernels, &context.layout)->attend(&context, &attention);
+    succeeded = (!plan.new_states[KEYS].data || write_and_count(context, plan.new_states)) &&
+                kernels_for(kernels, &context->layout)->attend(context, attention);
     Py_END_ALLOW_THREADS
     if (!succeeded) return PyErr_NoMemory();
     Py_RETURN_NONE;
@@ -274,10 +320,11 @@ static PyObject *build_name(PyObject *module, PyObject *unused) { return PyUnico
 
 static PyMethodDef methods[] = {
     {"layout", make_layout, METH_VARARGS, "Check a layout, and keep it in a capsule."},
-    {"write", write_states, METH_VARARGS, "write(context, (keys, values))"},
+    {"write", write_states, METH_VARARGS, "write(context, keys, values)"},
     {"scatter", scatter_states, METH_VARARGS, "scatter(store, slots, keys, values)"},
     {"read", read_states, METH_VARARGS, "read(context, keys, values)"},
-    {"attend", attend, METH_VARARGS, "attend(context, query, output, *scoring, new, own)"},
+    {"plan", make_plan, METH_VARARGS, "plan(context, *tensors, scale, softcap, causal_window, are_own)"},
+    {"attend", (PyCFunction)(void (*)(void))attend, METH_FASTCALL, "attend(plan, threads, *memory, *tensors)"},
     {"use_build", use_build, METH_VARARGS, "Run the build of that name, or with None the fastest. For tests."},
     {"build_name", build_name, METH_NOARGS, "The instruction set in use."},
     {NULL},
@@ -287,5 +334,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     kernels = choose_kernels(NULL);
+    if (!(data_ptr_name = PyUnicode_InternFromString("data_ptr"))) return NULL;
     return PyModule_Create(&definition);
 }

@@ -59,6 +59,7 @@ typedef struct {
     Array mask;                                /* [batch | 1, heads | 1, steps | 1, columns] */
     Array own[2];                              /* [batch, KV heads, steps, width] */
     Array output;                              /* [batch, steps, heads, value width] */
+    float *lse;                                /* Contiguous [batch, steps, heads], or NULL. */
     const float *sinks, *qk_scales, *v_scales; /* Each [heads], or NULL. */
     float scale, softcap;
     int64_t causal_window;

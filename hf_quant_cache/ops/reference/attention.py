@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..arguments import Context, Pair, Scoring, Store
+from ..arguments import Context, Exact, Memo, Pair, Scoring, Store
 from ..layout import Side
 from ..tokens import column_positions, lengths_of, live_slots, shifts_of
 from .reading import read_side, static_scales
@@ -11,8 +11,17 @@ from .writing import write
 
 
 def attend(
-    store: Store, context: Context, query: Tensor, scoring: Scoring, new: Pair | None, own: Pair | None
-) -> Tensor:
+    store: Store,
+    context: Context,
+    exact: Exact | None,
+    query: Tensor,
+    scoring: Scoring,
+    new: Pair | None,
+    own: Pair | None,
+    return_lse: bool,
+    memo: Memo,
+) -> Tensor | tuple[Tensor, Tensor]:
+    context = context._replace(exact=exact)
     if new is not None:
         write(store, context, *new)
     keys, values = (read_side(store, context, side, torch.float32) for side in store.layout.sides)
@@ -35,16 +44,22 @@ def attend(
     rows = query.float()
     if scoring.qk_scale is not None:
         rows = rows * _over_static_scale(scoring.qk_scale, store, store.layout.keys)[:, None]
-    output = float_attention(rows, keys, values, is_seen, scoring.scale, scoring.softcap, scoring.sinks)
+    output, lse = _attention_and_lse(rows, keys, values, is_seen, scoring.scale, scoring.softcap, scoring.sinks)
     if scoring.v_scale is not None:
         output = output * _over_static_scale(scoring.v_scale, store, store.layout.values)
-    return output.to(query.dtype)
+    return (output.to(query.dtype), lse.transpose(1, 2).contiguous()) if return_lse else output.to(query.dtype)
 
 
 def float_attention(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
 ) -> Tensor:
     """`ops.attend` over float `keys` and `values` `[batch, kv_heads, tokens, dim]`."""
+    return _attention_and_lse(query, keys, values, mask, scale, softcap, sinks)[0]
+
+
+def _attention_and_lse(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     batch, heads, query_length, _ = query.shape
     scores = query.reshape(batch, keys.shape[1], -1, query.shape[3]) @ keys.mT
     scores = scores.view(batch, heads, query_length, -1).float() * scale
@@ -58,7 +73,7 @@ def float_attention(
     # A row that sees nothing gets zeros, as from SDPA.
     weights = (scores - total.masked_fill(total == -torch.inf, 0.0)).exp().to(values.dtype)
     output = weights.view(batch, keys.shape[1], -1, keys.shape[2]) @ values
-    return output.view(batch, heads, query_length, -1).transpose(1, 2).contiguous()
+    return output.view(batch, heads, query_length, -1).transpose(1, 2).contiguous(), total[..., 0]
 
 
 def _over_static_scale(scales: Tensor, store: Store, side: Side) -> Tensor:

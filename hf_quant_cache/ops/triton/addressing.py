@@ -39,8 +39,8 @@ class Head(NamedTuple):
 
 @triton.jit
 def open_head(memory: tl.tuple, counts: tl.tuple, sequence: tl.tensor, head: tl.tensor, L: tl.constexpr) -> Head:
-    pages, page_stride, constants, marks, firsts, firsts_stride, recents = memory[0]
-    table, lengths, lengths_stride, shifts, _ = memory[1]
+    pages, constants, firsts, recents, marks = memory[0]
+    page_stride, firsts_stride, table, lengths, lengths_stride, shifts, _ = memory[1]
     page_count, firsts_count, recents_count, entries, length, origin = counts
     if lengths is not None:
         length = tl.minimum(tl.maximum(tl.load(lengths + sequence * lengths_stride), 0), POSITION_LIMIT).to(tl.int32)
@@ -191,8 +191,9 @@ def load_either_exact(
 @triton.jit
 def state_rows(states: tl.tuple, sequence: tl.tensor, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Pointers to rows of a tensor `[batch, heads, tokens, width]` that comes with its first three strides."""
-    start = states[0] + sequence.to(tl.int64) * states[1]
-    return start + (heads.to(tl.int64) * states[2] + tokens.to(tl.int64) * states[3])
+    strides = states[1]
+    start = states[0] + sequence.to(tl.int64) * strides[0]
+    return start + (heads.to(tl.int64) * strides[1] + tokens.to(tl.int64) * strides[2])
 
 
 @triton.jit

@@ -28,7 +28,7 @@ from .launch import kernel
 from .prefill import add_own_tokens, prefill_blocks
 from .rotation import rotate_query, unrotate
 from .rounding import round_to
-from .softmax import LOG2_E, Rows, add_tokens, normalised, product, restrict
+from .softmax import LOG2_E, Rows, add_tokens, log_sum_exp, normalised, product, restrict
 from .splits import merge_splits
 from .writing import count_length, new_states, write_codes, write_exact
 
@@ -72,11 +72,12 @@ def _query_rows(first_row: tl.tensor, head: tl.tensor, group: tl.tensor, steps: 
 @kernel
 def attention_kernel(
     memory: tl.tuple,
-    query: tl.tuple,  # [batch, heads * group, steps, key width]
-    keys: tl.tuple,  # [batch, heads, steps, width] with `T.writes` or `T.has_own`, and else None
+    keys: tl.tuple,  # [batch, heads, steps, width], read only with `T.writes` or `T.has_own`
     values: tl.tuple,
+    query: tl.tuple,  # [batch, heads * group, steps, key width]
     scoring: tl.tuple,  # The mask, the sinks, and stand-ins for the static scales. Each may be None.
     output: tl.tensor,  # Contiguous [batch, steps, heads * group, value width]
+    lse: tl.tensor,  # Contiguous float32 [batch, steps, heads * group], or None
     scratch: tl.tuple,  # The splits' states and tickets.
     page_count: tl.int32,
     firsts_count: tl.int32,
@@ -185,12 +186,17 @@ def attention_kernel(
     is_last, state = merge_splits(state, partials, tickets + program * T.tickets, split, splits, is_row, T)
     if is_last:
         top, total, weight = state
+        sink = tl.full(top.shape, float("-inf"), tl.float32)
         if sinks is not None:
-            weight += tl.exp2(tl.load(sinks + query_heads).to(tl.float32) * LOG2_E - top)
+            sink = tl.load(sinks + query_heads).to(tl.float32) * LOG2_E
+        row = (sequence.to(tl.int64) * steps + step) * (L.heads * group) + query_heads
+        if lse is not None:
+            tl.store(lse + row, log_sum_exp(top, weight, sink), is_row)
+        if sinks is not None:
+            weight += tl.exp2(sink - top)
         total /= tl.where(weight == 0, 1.0, weight)[:, None]
         if not T.has_own:
             total = unrotate(total, h.constants, V)
         channels = tl.arange(0, V.span)[None, :]
-        targets = ((sequence.to(tl.int64) * steps + step) * (L.heads * group) + query_heads) * V.width
         total = round_to(total, output.dtype.element_ty).to(output.dtype.element_ty)
-        tl.store(output + targets[:, None] + channels, total, is_row[:, None] & (channels < V.width))
+        tl.store(output + (row * V.width)[:, None] + channels, total, is_row[:, None] & (channels < V.width))

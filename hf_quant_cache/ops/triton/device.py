@@ -20,6 +20,8 @@ class Device:
     warp_threads: int
     compiler: Any  # Triton's backend for it. None in the interpreter.
     current_stream: Callable[[], int]
+    # Triton launches on the current GPU, which under `device_map` need not be this one. -1 if there is no other.
+    index: int
 
     @property
     def is_interpreted(self) -> bool:
@@ -29,7 +31,7 @@ class Device:
 @cache
 def describe(place: torch.device) -> Device:
     if triton.knobs.runtime.interpret:
-        return Device(place, 0, 2, 1 << 20, 32, None, lambda: 0)
+        return Device(place, 0, 2, 1 << 20, 32, None, int, -1)
     with torch.cuda.device(place if place.type == "cuda" else -1):
         target, index = driver.active.get_current_target(), driver.active.get_current_device()
         properties = driver.active.utils.get_device_properties(index)
@@ -41,4 +43,5 @@ def describe(place: torch.device) -> Device:
         target.warp_size,
         make_backend(target),
         partial(driver.active.get_current_stream, index),
+        index if place.type == "cuda" and torch.cuda.device_count() > 1 else -1,
     )

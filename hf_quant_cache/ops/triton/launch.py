@@ -9,7 +9,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from triton.runtime.jit import native_specialize_impl
 from .device import Device
 
 Grid = tuple[int, int, int]
-_RUNTIME = triton.knobs.runtime
+RUNTIME = triton.knobs.runtime
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -53,36 +53,37 @@ class Launcher:
         self.function, self.device, self.facts = function, device, facts
         # A multiplication fused with the addition after it would change a token's codes. Loops ask for `tl.fma`.
         self._options = {"num_warps": warps, "enable_fp_fusion": False}
-        self._index = device.place.index if device.place.type == "cuda" else -1
         self._compiled: dict[Any, Any] = {}
 
-    def compile(self, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> Any:
-        """Compile and load it. Raises `OutOfResources` if it does not fit the device."""
-        start, facts = time.monotonic(), map(Facts.for_the_compiler, self.facts)
-        with torch.cuda.device(self._index):
-            compiled = self.function.warmup(*tuples, *numbers, *facts, grid=(1,), **self._options)
-            compiled[1, 1, 1]  # Loads it.
-        if self._index >= 0 and time.monotonic() - start > 2:  # It was not in Triton's cache.
-            _explain_the_wait()
+    def compiled_for(self, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> Any:
+        """The loaded kernel for such arguments. Raises `OutOfResources` if it does not fit the device."""
+        # The key is Triton's own specialisation, which differs by vendor: AMD's asks whether a storage is under 2 GiB.
+        key = native_specialize_impl(self.device.compiler, tuples, False, True, True)
+        if (compiled := self._compiled.get(key)) is None:
+            start, facts = time.monotonic(), map(Facts.for_the_compiler, self.facts)
+            with torch.cuda.device(self.device.index):
+                compiled = self.function.warmup(*tuples, *numbers, *facts, grid=(1,), **self._options)
+                compiled[1, 1, 1]  # Loads it.
+            self._compiled[key] = compiled
+            if self.device.place.type == "cuda" and time.monotonic() - start > 2:  # It was not in Triton's cache.
+                _explain_the_wait()
         return compiled
 
     def __call__(self, grid: Grid, stream: int, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
-        if (compiler := self.device.compiler) is None:
+        if self.device.is_interpreted:
             return self.function[grid](*tuples, *numbers, *self.facts)
-        # Triton launches on the current device, which under `device_map` need not be the layer's.
-        if self._index >= 0 and self._index != torch.cuda.current_device():
-            with torch.cuda.device(self._index):
+        if (index := self.device.index) >= 0 and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
                 return self(grid, stream, tuples, numbers)
-        # The key is Triton's own specialisation, which differs by vendor: AMD's asks whether a storage is under 2 GiB.
-        key = native_specialize_impl(compiler, tuples, False, True, True)
-        if (compiled := self._compiled.get(key)) is None:
-            compiled = self._compiled[key] = self.compile(tuples, numbers)
-        hook = _RUNTIME.launch_enter_hook
-        if getattr(hook, "calls", hook):  # A profiler is listening.
-            compiled[grid](*tuples, *numbers, *self.facts, stream=stream)
-        else:
-            handles = compiled.function, compiled.packed_metadata
-            compiled.run(*grid, stream, *handles, None, None, None, *tuples, *numbers, *self.facts)
+        compiled, hook = self.compiled_for(tuples, numbers), RUNTIME.launch_enter_hook
+        is_profiled = getattr(hook, "calls", hook)
+        run = partial(compiled[grid], stream=stream) if is_profiled else bound(compiled, grid, stream)
+        run(*tuples, *numbers, *self.facts)
+
+
+def bound(compiled: Any, grid: Grid, stream: int) -> Callable[..., None]:
+    """The driver's own launch, which checks nothing and calls no hooks. It takes all the kernel's parameters."""
+    return partial(compiled.run, *grid, stream, compiled.function, compiled.packed_metadata, None, None, None)
 
 
 @cache  # Once.

@@ -1,48 +1,45 @@
 """The backend's four operations: each gathers a kernel's arguments, sizes its grid and launches it."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..arguments import (
-    POSITION_LIMIT,
-    Context,
-    Pair,
-    Scoring,
-    Store,
-    empty_states,
-    with_contiguous_rows,
-)
-from .device import describe
+from ..arguments import POSITION_LIMIT, Context, Exact, Memo, Pair, Scoring, Store, empty_states, with_contiguous_rows
+from .device import Device, describe
+from .launch import RUNTIME, Grid, Launcher, bound
 from .plans import (
-    DECODE_ROWS,
     AttentionPlan,
-    Step,
     plan_attention,
-    power_of_two,
     read_launcher,
     scatter_launcher,
+    step_of,
     write_launcher,
 )
 from .scratch import scratch_of
 
+Arguments = tuple[Any, ...]
 plans: dict[tuple[Any, ...], AttentionPlan] = {}
 
 
 def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
-    batch, heads, tokens, _ = keys.shape
-    if not (batch and tokens):
+    if not keys.numel():
         if context.counter is not None:
             context.counter.fill_(context.length)
         return
-    launch = write_launcher(store.layout, describe(keys.device))
+    memory, counts = _describe_context(store, context, context.exact, context.counter)
+    launch, grid, numbers = _write_launch(store, context, counts, keys)
     scratch_of(launch.device)  # A prompt comes before any CUDA graph, which would own what is allocated in it.
+    launch(grid, launch.device.current_stream(), (memory, _strided(keys), _strided(values)), numbers)
+
+
+def _write_launch(store: Store, context: Context, counts: Arguments, keys: Tensor) -> tuple[Launcher, Grid, Arguments]:
+    launch, (batch, heads, tokens, _) = write_launcher(store.layout, describe(keys.device)), keys.shape
     part = launch.facts[0].part_tokens
     parts = (tokens + 2 * part - 2) // part  # The first token may be anywhere in its part.
-    memory, counts = _describe_context(store, context, context.counter)
-    numbers = (*counts, context.columns, tokens, parts)
-    tuples = (memory, _strided(keys), _strided(values))
-    launch((batch * heads * parts, 2, 1), launch.device.current_stream(), tuples, numbers)
+    return launch, (batch * heads * parts, 2, 1), (*counts, context.columns, tokens, parts)
 
 
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -50,7 +47,7 @@ def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
     if tokens:
         launch = scatter_launcher(store.layout, describe(pages.device))
         memory = (pages, pages.stride(0), store.constants, with_contiguous_rows(slots))
-        states = [(side, 0, side.stride(1), side.stride(0)) for side in map(with_contiguous_rows, (keys, values))]
+        states = [(side, (0, side.stride(1), side.stride(0))) for side in map(with_contiguous_rows, (keys, values))]
         grid = (-(-tokens // launch.facts[1].chunk), store.layout.heads, 2)
         launch(grid, launch.device.current_stream(), (memory, *states), (len(pages), tokens))
 
@@ -60,97 +57,160 @@ def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Ten
         empty_states(store, context, side) if is_wanted else None
         for side, is_wanted in zip(store.layout.sides, wanted, strict=True)
     )
-    table, _, window, origin, columns, _, _, shifts = context
+    table, _, window, origin, columns, exact, _, shifts = context
     if columns and len(table) and any(wanted):
         launch = read_launcher(store.layout, describe(table.device))
         block = launch.facts[1].block
         lead = origin % block if shifts is None else block - 1  # Of the first block, before column 0.
         blocks = -(-(lead + columns) // block)
-        memory, counts = _describe_context(store, context, None)
+        memory, counts = _describe_context(store, context, exact, None)
         grid = (len(table) * store.layout.heads * blocks, 2, 1)
         numbers = (*counts, window, columns, blocks)
         launch(grid, launch.device.current_stream(), (memory, (keys, values)), numbers)
     return keys, values
 
 
-def attend(
-    store: Store, context: Context, query: Tensor, scoring: Scoring, new: Pair | None, own: Pair | None
-) -> Tensor:
-    """Every layer of every step comes through here, and at short contexts this is slower than the kernel."""
-    layout, device = store.layout, describe(query.device)
-    batch, query_heads, steps, _ = query.shape
-    if new is not None and not (batch and steps == 1 == new[0].shape[2]):
-        write(store, context, *new)  # Several tokens may push others out of the exact ones, which then need codes.
-        new = None
-    output = query.new_empty(batch, steps, query_heads, layout.values.width)
-    if not (batch and steps):
-        return output
+class _Launch(NamedTuple):
+    """It lacks only the first `count_of_tuples` of attention's tuples."""
 
+    count_of_tuples: int
+    general: Callable[..., None]  # Takes those and the numbers.
+    numbers: Arguments
+    direct: Callable[..., None] | None  # Takes all parameters, of which the tensors must be aligned.
+    numbers_and_facts: Arguments
+
+
+class _Planned(NamedTuple):
+    stream: int | None  # None in a CUDA graph, where each launch needs scratch of its own.
+    device: Device
+    output_shape: tuple[int, ...]
+    shared: Arguments  # See `_describe_context`.
+    strides: Arguments  # Of the keys, the values and the query.
+    room: tuple[Tensor, Tensor] | None
+    launches: list[_Launch]
+
+
+def attend(
+    store: Store,
+    context: Context,
+    exact: Exact | None,
+    query: Tensor,
+    scoring: Scoring,
+    new: Pair | None,
+    own: Pair | None,
+    return_lse: bool,
+    memo: Memo,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Every layer of every step comes through here, and at short contexts the kernel is done sooner."""
+    _, pages, constants, _ = store
+    _, _, sinks, mask, _, qk_scale, v_scale = scoring
+    keys, values = new or own or (None, None)
+    firsts, recents, marks = exact or (None, None, None)
+    addresses = 0
+    for tensor in (pages, constants, firsts, recents, marks, query, keys, values, mask, sinks, qk_scale, v_scale):
+        if tensor is not None:
+            addresses |= tensor.data_ptr()
+    planned, is_aligned = memo.of_step, not addresses & 15
+    if (
+        planned is None
+        or planned.stream != planned.device.current_stream()
+        or (planned.stream and torch.cuda.is_current_stream_capturing())
+    ):
+        compiled = memo.of_signature if is_aligned else None
+        planned = memo.of_step = _plan(store, context, exact, query, scoring, new, own, return_lse, compiled)
+    _, device, shape, shared, (key_strides, value_strides, query_strides), room, launches = planned
+    if device.index >= 0 and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device.index):
+            return attend(store, context, exact, query, scoring, new, own, return_lse, memo)
+
+    output = query.new_empty(*shape)
+    lse = query.new_empty(shape[:3], dtype=torch.float32) if return_lse else None
+    memory, extras = ((pages, constants, firsts, recents, marks), shared), (mask, sinks, qk_scale, v_scale)
+    tuples = memory, (keys, key_strides), (values, value_strides), (query, query_strides), extras, output, lse, room
+    hook = RUNTIME.launch_enter_hook  # A profiler's.
+    for count, general, numbers, direct, numbers_and_facts in launches:
+        if direct and is_aligned and not getattr(hook, "calls", hook):
+            direct(*(tuples[:count] + numbers_and_facts))
+        else:
+            general(tuples[:count], numbers)
+    return output if lse is None else (output, lse)
+
+
+def _plan(
+    store: Store,
+    context: Context,
+    exact: Exact | None,
+    query: Tensor,
+    scoring: Scoring,
+    new: Pair | None,
+    own: Pair | None,
+    return_lse: bool,
+    compiled: dict[Any, Any] | None,
+) -> _Planned:
+    """`compiled` keeps the kernels of this signature from step to step. It is None if a tensor is not aligned."""
+    layout, device, (batch, query_heads, steps, _) = store.layout, describe(query.device), query.shape
     scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
     _, _, window, _, columns, _, counter, _ = context
-    mask_strides: tuple[int, ...] = (0, 0, 0)
-    if mask is not None:
-        mask = with_contiguous_rows(mask)
-        sizes, strides = mask.shape, mask.stride()
-        mask_strides = strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1)
-    group = query_heads // layout.heads
-    rows, is_causal = group * steps, causal_window > 0 and steps > 1
-    step = (  # The fields of `Step`, which takes longer to build.
-        8 if rows <= 8 else min(power_of_two(rows), 128),
-        own is not None or (steps > 1 and rows > DECODE_ROWS),
-        new is not None,
-        own is not None,
-        is_causal,
-        is_causal and (own is None or causal_window < columns),
-        mask is not None,
-        mask_strides[1] + mask_strides[2] > 0,
-        softcap != 0,
-    )
-    memory, counts = _describe_context(store, context, None if new is None else counter)
+    memory, counts = _describe_context(store, context, exact, new and counter)
     pair = new or own
-    keys, values = (None, None) if pair is None else (_strided(pair[0]), _strided(pair[1]))
-    extras = (mask, None if sinks is None else with_contiguous_rows(sinks), qk_scale, v_scale)
-    if not 0 < causal_window < POSITION_LIMIT:
-        causal_window = POSITION_LIMIT
-    numbers = (*counts, window, columns, group, steps, causal_window, *mask_strides, scale, softcap)
-    scratch, stream = scratch_of(device), device.current_stream()
-    if (plan := plans.get((layout, device, step))) is None:
-        example = (memory, _strided(query), keys, values, extras, output, scratch.take(stream, 0, 0))
-        plan = plans[layout, device, step] = plan_attention(layout, device, Step(*step), example, numbers)
+    keys, values = (_strided(pair[0]), _strided(pair[1])) if pair else [(None, None)] * 2
+    rows, scratch, stream = _strided(query), scratch_of(device), device.current_stream()
+    writes, room, launches = new is not None and steps == 1 == new[0].shape[2], None, []
 
-    launch, tiling, wanted = plan
-    programs = batch * layout.heads * -(-rows // tiling.rows)
-    blocks = (window if window < columns else columns) // tiling.block + tiling.last_split_blocks
-    splits = min(wanted // programs, blocks // tiling.min_blocks, tiling.most_splits) or 1
-    room = scratch.take(stream, programs * splits * tiling.state_floats, (splits > 1) * programs * tiling.tickets)
-    grid = (programs, splits + tiling.writers, 1)
-    launch(grid, stream, (memory, _strided(query), keys, values, extras, output, room), numbers)
-    return output
+    def example() -> Arguments:
+        extras, lse = (mask, sinks, qk_scale, v_scale), query.new_empty(1, dtype=torch.float32) if return_lse else None
+        return memory, keys, values, rows, extras, query.new_empty(1), lse, scratch.take(stream, 0, 0)
+
+    def add(count: int, launcher: Launcher, grid: Grid, numbers: Arguments) -> None:
+        direct = None
+        if compiled is not None and device.capability:  # AMD's kernels also depend on the size of each storage.
+            key = launcher, *(part.data_ptr() & 15 if isinstance(part, Tensor) else part for part in memory[1])
+            if key not in compiled:
+                compiled[key] = launcher.compiled_for(example()[:count], numbers)
+            direct = bound(compiled[key], grid, stream)
+        launches.append(_Launch(count, partial(launcher, grid, stream), numbers, direct, numbers + launcher.facts))
+
+    if new is not None and not writes and new[0].numel():
+        add(3, *_write_launch(store, context, counts, new[0]))  # Several may push others out of the exact tokens.
+    if query.numel():
+        group, mask_strides = query_heads // layout.heads, (0, 0, 0) if mask is None else _strided(mask)[1]
+        step = step_of(group, steps, writes, own is not None, scoring, columns, any(mask_strides[1:]))
+        causal_window = causal_window if 0 < causal_window < POSITION_LIMIT else POSITION_LIMIT
+        numbers = (*counts, window, columns, group, steps, causal_window, *mask_strides, scale, softcap)
+        if (plan := plans.get((layout, device, step))) is None:
+            plan = plans[layout, device, step] = plan_attention(layout, device, step, example(), numbers)
+        launcher, tiling, wanted = plan
+        programs = batch * layout.heads * -(-group * steps // tiling.rows)
+        blocks = min(window, columns) // tiling.block + tiling.last_split_blocks
+        splits = min(wanted // programs, blocks // tiling.min_blocks, tiling.most_splits) or 1
+        room = scratch.take(stream, programs * splits * tiling.state_floats, (splits > 1) * programs * tiling.tickets)
+        add(8, launcher, (programs, splits + tiling.writers, 1), numbers)
+    kept_for = None if stream and torch.cuda.is_current_stream_capturing() else stream
+    shape = batch, steps, query_heads, layout.values.width
+    return _Planned(kept_for, device, shape, memory[1], (keys[1], values[1], rows[1]), room, launches)
 
 
-def _strided(states: Tensor) -> tuple[Tensor, int, int, int]:
-    batch_stride, head_stride, token_stride, channel_stride = states.stride()
-    if channel_stride != 1 or type(states) is not Tensor:
-        states = with_contiguous_rows(states)
-        batch_stride, head_stride, token_stride, _ = states.stride()
-    return states, batch_stride, head_stride, token_stride
+def _strided(states: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
+    """With the first three strides. Along an axis of size 1 that is 0, so it broadcasts and needs no other kernel."""
+    states = with_contiguous_rows(states)
+    sizes, strides = states.shape, states.stride()
+    return states, (strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1))
 
 
-def _describe_context(store: Store, context: Context, counter: Tensor | None) -> tuple[tuple[Any, ...], ...]:
-    """The two tuples that `open_head` takes."""
+def _describe_context(
+    store: Store, context: Context, exact: Exact | None, counter: Tensor | None
+) -> tuple[Arguments, Arguments]:
+    """What `open_head` takes: the layer's own tensors with what layers share, and the counts."""
     _, pages, constants, _ = store
-    table, length, _, origin, _, exact, _, shifts = context
+    table, length, _, origin, _, _, _, shifts = context
     lengths = lengths_stride = firsts = firsts_stride = recents = marks = None
-    firsts_count = recents_count = 0
-    if not isinstance(length, int):
+    page_count, firsts_count, recents_count = pages.shape[0], 0, 0
+    if isinstance(length, Tensor):
         lengths, lengths_stride, length = length, length.ndim, 0
-    elif not 0 <= length <= POSITION_LIMIT:
-        length = min(max(length, 0), POSITION_LIMIT)
     if exact is not None:
         firsts, recents, marks = exact
-        firsts_stride, firsts_count, recents_count = firsts.stride()[0], firsts.shape[0], recents.shape[0]
-    layer = pages, pages.stride()[0], constants, marks, firsts, firsts_stride, recents
-    return (
-        (layer, (table, lengths, lengths_stride, shifts, counter)),
-        (pages.shape[0], firsts_count, recents_count, table.shape[1], length, origin),
-    )
+        firsts_count, recents_count = firsts.shape[0], recents.shape[0]
+        firsts_stride = firsts.stride(0) * (firsts_count > 1)
+    shared = pages.stride(0) * (page_count > 1), firsts_stride, table, lengths, lengths_stride, shifts, counter
+    counts = page_count, firsts_count, recents_count, table.shape[1], min(max(length, 0), POSITION_LIMIT), origin
+    return ((pages, constants, firsts, recents, marks), shared), counts

@@ -112,3 +112,11 @@ def add_tokens(
     top, decay, weights = weigh(top, scores, exponent_of(scales.to(tl.int32, bitcast=True))[None, :])
     scaled = (weights * tl.where(is_seen, scales[None, :], 0.0)).to(tl.float16)
     return top, product(scaled, values, total * decay[:, None], T), weight * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def log_sum_exp(top: tl.tensor, weight: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    """The natural one, of a state and one more score."""
+    tokens = top + tl.log2(weight)
+    base = tl.maximum(tl.maximum(tokens, sink), NO_SCORE)
+    return (base + tl.log2(tl.exp2(tokens - base) + tl.exp2(sink - base))) * (1 / LOG2_E)

@@ -161,12 +161,12 @@ def write_exact(h: Head, new: tl.tuple, positions: tl.tensor, L: tl.constexpr, S
 @triton.jit
 def new_states(states: tl.tuple, sequence: tl.tensor, head: tl.tensor, start: tl.tensor) -> tl.tuple:
     """See `_new_rows`."""
-    return state_rows(states, sequence, head, start * 0), states[3] + tl.zeros((), tl.int64), start
+    return state_rows(states, sequence, head, start * 0), states[1][2] + tl.zeros((), tl.int64), start
 
 
 @triton.jit
 def count_length(memory: tl.tuple, length: tl.tensor) -> None:
-    counter = memory[1][4]
+    counter = memory[1][6]
     if counter is not None:
         tl.store(counter, length.to(tl.int64), tl.program_id(0) + tl.program_id(1) == 0)
 
