@@ -1,6 +1,7 @@
 """Imports point downward only."""
 
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -24,16 +25,19 @@ def layer_of(file):
 PRESENT = sorted(set(map(layer_of, PACKAGE.rglob("*.py"))))
 
 
+def imports_in(file):
+    """Every module or name that it imports, also inside functions, as a tuple of names."""
+    package = ".".join(file.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((*module.split("."), alias.name) for alias in node.names)
+
+
 def imports_of(layer):
-    """Every module that a layer's files import, also inside functions, as a tuple of names."""
-    for file in (file for file in PACKAGE.rglob("*.py") if layer_of(file) == layer):
-        package = ".".join(file.relative_to(PACKAGE.parent).parts[:-1])
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (tuple(alias.name.split(".")) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((*module.split("."), alias.name) for alias in node.names)
+    return [name for file in PACKAGE.rglob("*.py") if layer_of(file) == layer for name in imports_in(file)]
 
 
 def layers_imported_by(layer):
@@ -54,3 +58,14 @@ def test_the_kernels_know_nothing_of_transformers(layer):
 @pytest.mark.parametrize("layer", PRESENT)
 def test_no_layer_imports_one_above_it(layer):
     assert layers_imported_by(layer) <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_no_files_import_each_other():
+    """Imports inside functions count too."""
+    files = {file.relative_to(PACKAGE.parent).with_suffix("").parts: file for file in PACKAGE.rglob("*.py")}
+    files = {name[:-1] if name[-1] == "__init__" else name: file for name, file in files.items()}
+    graph = {}
+    for name, file in files.items():
+        imported = (each if each in files else each[:-1] for each in imports_in(file))
+        graph[name] = {each for each in imported if each in files and each != name}
+    TopologicalSorter(graph).prepare()

@@ -1,125 +1,102 @@
-"""One layer's keys and values as one step sees them, and the kernel's way to them."""
+"""What `update()` returns: keys and values that attention reads as codes, and anything else dequantizes."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import ops
-from ..ops import Context, Scoring, Store
+from ..ops import Context, Exact, Scoring, Store
 from ..ops.arguments import POSITION_LIMIT, Pair
 from ..ops.dispatch import attention_problem
-from .lazy_states import NoGradient, lazy_pair
+from ..storage import Sequences, Step
+
+_is_compiling, _make_wrapper = torch.compiler.is_compiling, Tensor._make_wrapper_subclass
 
 
-@dataclass
-class Ledger:
-    """The part of a layer's state that the histories which it gave out share with it."""
+class Routes:
+    """How one layer's steps were read."""
 
-    fused_calls: int = 0
-    dequantized_calls: int = 0
-    # int64 [2], the same two counts for compiled and captured steps, which run no Python.
-    device_calls: Tensor | None = None
-    changes: int = 0  # Steps, crops and the like.
-    is_in_step: bool = False  # Whether a model is running, which attends at once and leaves its states alone.
-    was_fused: bool = False  # Whether the kernel read the latest step.
-    # The shapes, dtypes and devices of the latest step's states, if another such step would need no checks.
-    repeatable: tuple[Any, ...] | None = None
-    # The latest step's `ops.write`, while it waits for the kernel that attends, which saves a launch.
-    pending: tuple[Store, Context, Tensor, Tensor] | None = None
+    fused = dequantized = 0
+    on_device: Tensor | None = None  # int64 [2], the same for compiled and captured steps, which run no Python.
+    is_fused = True  # As far as is known. Only then does a write wait for the kernel.
 
-    def calls(self) -> tuple[int, int]:
-        """All fused calls, and all dequantized ones."""
-        fused, dequantized = (0, 0) if self.device_calls is None else self.device_calls.tolist()
-        return self.fused_calls + fused, self.dequantized_calls + dequantized
-
-    def note_change(self) -> None:
-        self.changes += 1
-        self.repeatable = None
-
-    def end_step(self) -> None:
-        self.is_in_step = False
-        self.commit()
-
-    def commit(self) -> None:
-        if self.pending is not None:
-            ops.write(*self.pending)
-            self.pending = None
+    def counts(self) -> tuple[int, int]:
+        fused, dequantized = (0, 0) if self.on_device is None else self.on_device.tolist()
+        return self.fused + fused, self.dequantized + dequantized
 
 
 class History:
-    """The stored tokens of `context`, and after them the step's `own` if it is a long one.
+    """One layer's tokens as one step sees them. It stays right whatever the cache does next."""
 
-    `table` keeps the pages from being reused. Without one they are overwritten in place, by the layer's next change.
-    """
-
-    _states: Pair | None = None
-    _counted_as_dequantized = False
+    states: Pair | None = None  # Once dequantized.
+    own: Pair | None = None  # A long step's tokens, which follow the stored ones...
+    before: tuple[Store | None, Exact | None] = (None, None)  # ...and a copy of what storing them has replaced.
     gradient_source: Tensor | None = None  # Something in the history that a backward pass should reach.
+    in_graph = was_taken_back = False
+    _is_counted = False
 
-    def __init__(
-        self,
-        store: Store,
-        context: Context,
-        ledger: Ledger,
-        table: object,
-        own: Pair | None = None,
-        in_graph: bool = False,
-    ) -> None:
-        self.store, self.context, self.ledger, self.own = store, context, ledger, own
-        self._table, self._in_graph = table, in_graph
-        self._changes = 0 if torch.compiler.is_compiling() else ledger.changes
+    def __init__(self, sequences: Sequences, layer: int, step: Step, routes: Routes, serial: int) -> None:
+        self.sequences, self.layer, self.step, self.routes, self.serial = sequences, layer, step, routes, serial
 
-    def views(self) -> Pair:
+    def views(self, key_shape: tuple[int, ...], value_shape: tuple[int, ...], dtype: torch.dtype) -> Pair:
         """Stand-ins for the keys and values `[batch, heads, columns, dim]`."""
-        if not torch.compiler.is_compiling():
-            keys, values = lazy_pair(self)
-            return self._guarded(keys), self._guarded(values)
-        # A compiler is lazy by itself: it drops this call when attention takes the codes instead.
-        keys, values = self._read()
-        states = keys.detach(), values.detach()  # Dynamo sets attributes only on an operation's sole result.
-        for side, tensor in enumerate(states):
-            tensor.quantized_source = (self, side)  # type: ignore[attr-defined]
-        self._count(fused=0, dequantized=1)
-        self._counted_as_dequantized = True
-        return states
+        if _is_compiling():  # A compiler is lazy by itself: it drops this call when attention takes the codes instead.
+            keys, values = (side.detach() for side in self._read())  # Dynamo marks only an operation's sole result.
+            self._count(fused=0, dequantized=1)
+            self._is_counted = True
+        else:
+            device = self.sequences.device
+            keys = _make_wrapper(LazyStates, key_shape, dtype=dtype, device=device)
+            values = _make_wrapper(LazyStates, value_shape, dtype=dtype, device=device)
+        keys.quantized_source, values.quantized_source = (self, 0), (self, 1)  # type: ignore[attr-defined]
+        return (keys, values) if self.gradient_source is None else (self._guarded(keys), self._guarded(values))
 
     def plain(self) -> Pair:
         keys, values = self.dequantized()
         return self._guarded(keys), self._guarded(values)
 
     def dequantized(self) -> Pair:
-        if self._states is None:
-            self._states = self._read()
+        if self.states is None:
+            self.states = self._read()
+        if not self._is_counted:
             self._count(fused=0, dequantized=1)
-        return self._states
+            self._is_counted = True
+        return self.states
+
+    def keep(self) -> None:
+        """Its pages are about to change."""
+        if self.states is None and not self.was_taken_back:
+            self.states = self._read()
 
     def attend(self, query: Tensor, scoring: Scoring) -> Tensor | str:
         """The kernel's answer, or the reason why it has none."""
-        if problem := attention_problem(self.store, self.context, query, scoring):
-            return problem
+        sequences, layer, launches = self.sequences, self.layer, self.step.launches
+        is_plain = not (self.in_graph or self.own or torch.is_grad_enabled() or sequences.is_offloaded)
+        if is_plain and launches is not None and self.serial == sequences.serial and not _is_compiling():
+            with sequences.pool.lock:
+                store, exact = sequences.pool.stores[layer], sequences.exact.layers[layer]
+                output = launches.attend(store, exact, query, scoring, sequences.pending.get(layer))
+            if type(output) is not str:
+                sequences.pending.pop(layer, None)
+                self.routes.fused += 1
+            return output
         if self.own is not None and self.own[0].shape[2] != query.shape[2]:
             return "A long step has more or fewer queries than keys."
-        ledger, rows, options, has_gradients = self.ledger, query, scoring, torch.is_grad_enabled()
-        if has_gradients:
+        rows, options = query, scoring
+        if torch.is_grad_enabled():
             sinks, mask = (None if tensor is None else tensor.detach() for tensor in (scoring.sinks, scoring.mask))
             rows, options = query.detach(), scoring._replace(sinks=sinks, mask=mask)
-        if self._in_graph or torch.compiler.is_compiling() or self._changes != ledger.changes:
-            output = ops.attend(self.store, self._current_context(), rows, options, None, self.own)
-            self._count(fused=1, dequantized=-1 if self._counted_as_dequantized else 0)
-            self._counted_as_dequantized = False
-        else:
-            output = ops.attend(
-                self.store, self.context, rows, options, ledger.pending and ledger.pending[2:], self.own
-            )
-            ledger.pending, ledger.was_fused = None, True
-            ledger.fused_calls += 1
-        return self._guarded(output, query, scoring.mask, scoring.sinks) if has_gradients else output
+        output = self._with_pages(_attend, rows, options, self.own)
+        if isinstance(output, str):
+            return output
+        self._count(fused=1, dequantized=-1 if self._is_counted else 0)
+        self._is_counted = False
+        return self._guarded(output, query, scoring.mask, scoring.sinks)
 
     def _read(self) -> Pair:
-        context = self._current_context()
-        states = ops.read(self.store, context)
+        states, context = self._with_pages(ops.read), self.step.read
         if self.own is None:
             return states
         columns = context.length - context.origin + torch.arange(self.own[0].shape[2], device=states[0].device)
@@ -127,38 +104,44 @@ class History:
         keys, values = (side.index_copy_(2, columns, own) for side, own in zip(states, self.own, strict=True))
         return keys, values
 
-    def _current_context(self) -> Context:
-        if torch.compiler.is_compiling():
-            return self.context
-        self.ledger.commit()
-        if self._changes == self.ledger.changes:
-            return self.context
-        if self._table is None:
-            raise ValueError(
-                "These keys and values came from an earlier `update()`, and the cache has overwritten them since. "
-                "Clone them before the next step, or read `layer.keys` and `layer.values`."
-            )
-        if (exact := self.context.exact) is None:
-            return self.context
-        marks = exact.marks.clone()
-        marks[:, 1] = POSITION_LIMIT  # Newer tokens have the recent rows now, so ours are read from their codes.
-        return self.context._replace(exact=exact._replace(marks=marks))
+    def _with_pages(self, operation: Any, *arguments: Any) -> Any:
+        sequences, context = self.sequences, self.step.read
+        if self.in_graph or _is_compiling():
+            store, exact = sequences.pool.stores[self.layer], sequences.exact.layers[self.layer]
+            return operation(self.before[0] or store, context._replace(exact=self.before[1] or exact), *arguments)
+        if self.was_taken_back:
+            raise ValueError("These keys and values belong to a step that failed, and was taken back.")
+        sequences.flush()
+        with sequences.opened(self.layer) as (store, exact):
+            exact = self.before[1] or exact
+            if self.serial != sequences.serial:
+                context = context._replace(block_table=sequences.table.tensor)
+                if exact is not None:  # Newer tokens have the recent rows now, so ours are read from their codes.
+                    exact = exact._replace(
+                        marks=exact.marks.index_fill(1, exact.marks.new_ones(1).long(), POSITION_LIMIT)
+                    )
+            return operation(self.before[0] or store, context._replace(exact=exact), *arguments)
 
     def _guarded(self, result: Tensor, *inputs: Tensor | None) -> Tensor:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not _is_compiling():
             for source in (self.gradient_source, *inputs):
                 if source is not None and source.requires_grad:
-                    return NoGradient.apply(source, [result])
+                    return _NoGradient.apply(source, [result])
         return result
 
     def _count(self, fused: int, dequantized: int) -> None:
-        if not self._in_graph:
-            self.ledger.fused_calls += fused
-            self.ledger.dequantized_calls += dequantized
-        elif self.ledger.device_calls is not None:
-            for counter, count in zip(self.ledger.device_calls, (fused, dequantized), strict=True):
+        routes = self.routes
+        if not self.in_graph:
+            routes.fused, routes.dequantized = routes.fused + fused, routes.dequantized + dequantized
+            routes.is_fused = fused > 0
+        elif routes.on_device is not None:
+            for counter, count in zip(routes.on_device, (fused, dequantized), strict=True):
                 if count:
                     counter.add_(count)
+
+
+def _attend(store: Store, context: Context, query: Tensor, scoring: Scoring, own: Pair | None) -> Tensor | str:
+    return attention_problem(store, context, query, scoring) or ops.attend(store, context, query, scoring, None, own)
 
 
 def shared_history(keys: Any, values: Any) -> History | None:
@@ -167,13 +150,74 @@ def shared_history(keys: Any, values: Any) -> History | None:
     if key_source is None or value_source is None:
         return None
     (history, key_side), (other, value_side) = key_source, value_source
-    if key_side != 0 or value_side != 1 or history._states is not None:
+    if key_side != 0 or value_side != 1 or history.states is not None:
         return None
-    if history is other:
-        return history
     # Cross-attention reads `layer.keys` and `layer.values` one by one.
-    ours, theirs = history.context, other.context
-    is_alike = (
-        ours.origin == theirs.origin and ours.columns == theirs.columns and ours.block_table is theirs.block_table
+    is_alike = history is other or (
+        history.sequences is other.sequences and (history.layer, history.serial) == (other.layer, other.serial)
     )
     return history if is_alike else None
+
+
+class LazyStates(Tensor):
+    """A read-only tensor that dequantizes its history at the first operation on it."""
+
+    quantized_source: tuple[History, int]  # And 0 for its keys or 1 for its values.
+
+    # Otherwise even `.shape` goes through Python.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def _plain(self) -> Tensor:
+        history, side = self.quantized_source
+        return history.dequantized()[side]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            for index, parameter in enumerate(func._schema.arguments):
+                given = args[index] if index < len(args) else kwargs.get(parameter.name)
+                is_written = parameter.alias_info is not None and parameter.alias_info.is_write
+                if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
+                    _refuse_write()
+        args, kwargs = tree_map_only(cls, cls._plain, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        _refuse_write()
+
+    # These read memory without going through the dispatcher.
+
+    def data_ptr(self) -> int:
+        return self._plain().data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._plain().numpy(force=force)
+
+    def tolist(self) -> list:
+        return self._plain().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self._plain().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+
+def _refuse_write() -> NoReturn:
+    raise ValueError("Keys and values from a quantized cache are read-only: a write would not reach it. Clone them.")
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run with gradients enabled, and stops a backward pass that would silently be wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, result: list[Tensor]) -> Tensor:
+        return result[0]  # In a list, so that autograd takes it for a new tensor and leaves its class alone.
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise ValueError("Attention over a quantized cache has no gradient. Train with `use_cache=False`.")

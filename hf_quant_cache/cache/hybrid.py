@@ -61,7 +61,7 @@ class StatesLayer(LinearAttentionLayer):
     def reset(self) -> None:
         with torch.inference_mode():  # It may have been filled there.
             super().reset()
-        self._forget_recording()
+        self.forget_recording()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.select_sequences(lambda rows: rows[beam_idx.cpu()])
@@ -85,7 +85,7 @@ class StatesLayer(LinearAttentionLayer):
                 self.conv_states[index] = self.recurrent_states[index] = None
                 self.is_conv_states_initialized[index] = self.is_recurrent_states_initialized[index] = False
 
-    def _forget_recording(self) -> None:
+    def forget_recording(self) -> None:
         self._recorded_states = self._recorded_tokens = 0
         for history in getattr(self, "recurrent_states_history", {}).values():
             history.clear()
@@ -95,8 +95,8 @@ class HybridLayer(QuantizedLayer, StatesLayer):
     """Quantized keys and values beside linear-attention states."""
 
     def __init__(self, *args: Any, number_of_states: int) -> None:
-        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
         super().__init__(*args)
+        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         # transformers passes linear states by keyword, and keys and values by position.

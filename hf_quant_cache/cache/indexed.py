@@ -35,7 +35,7 @@ class IndexedLayer(QuantizedLayer):
         super().select_sequences(choose)
         for states, name, tensor in self._index_tensors():
             rows = choose(torch.arange(len(tensor), device="cpu")).reshape(-1).to(tensor.device)
-            if self.max_cache_len is not None and len(rows) == len(tensor):
+            if self.policy.limit is not None and len(rows) == len(tensor):
                 with torch.inference_mode():  # It may have been filled there.
                     tensor.copy_(tensor[rows])  # A captured graph holds its address.
             else:

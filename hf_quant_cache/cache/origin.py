@@ -1,7 +1,7 @@
 """What wrote a history: the model, the tokens and their positions. The hooks around a model's call fill it in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -14,12 +14,14 @@ UNMATCHED = -2  # No prompt can say what it was: a virtual token, or one under a
 # In place of its position, which may be UNKNOWN too.
 PADDING = -2
 
+Identity = dict[str, dict[str, str]]  # See `integration/identity.py`.
+WEIGHTS, ADAPTERS, RELEASE = "weights", "adapters", "transformers_version"
 MIXED = "several"  # The adapters of a history that went on under others.
 
 
 @dataclass
 class Origin:
-    identity: dict[str, dict[str, str]] | None = None  # See `integration/identity.py`.
+    identity: Identity | None = None
     fingerprint: str | None = None  # What files of version 3 have in its place.
     tokens: Tensor | None = None  # int64 [batch, room, 2]: each token's id and position. UNKNOWN past the end.
     length: int = 0  # Of the cache when a step was last recorded on the host.
@@ -39,6 +41,11 @@ class Origin:
     def has_recurrence(self) -> bool:
         """Whether the model's own states change with every token, and so cannot be cropped."""
         return any(key.startswith("recurrent_states") for key in self.model_states)
+
+    @torch.inference_mode(False)
+    def copy(self) -> Self:
+        tokens = None if self.tokens is None else self.tokens.clone()
+        return replace(self, tokens=tokens, media=list(self.media), model_states=dict(self.model_states))
 
     def clear(self) -> None:
         tokens = self.tokens
@@ -105,6 +112,17 @@ class Origin:
             raise ValueError("the model's own states do not fit its keys")
         origin.model_states = {name.removeprefix("model_states."): states.clone() for name, states in tensors.items()}
         return origin
+
+
+def differences(one: Identity, other: Identity) -> list[str]:
+    """The names of what differs: `WEIGHTS`, `ADAPTERS` or settings."""
+    names = set()
+    for ours, theirs in ((one[part], other[part]) for part in one.keys() & other.keys()):
+        # A release of transformers may add settings or drop them.
+        is_one_release = ours.get(RELEASE) == theirs.get(RELEASE)
+        compared = ours.keys() | theirs.keys() if is_one_release else ours.keys() & theirs.keys() | {ADAPTERS}
+        names |= {name for name in compared - {RELEASE} if ours.get(name) != theirs.get(name)}
+    return sorted(names)
 
 
 _SAVED = ("identity", "fingerprint", "media", "frequencies", "is_document")

@@ -14,10 +14,10 @@ from .. import formats
 from ..formats import MODEL_DTYPES, CodeType
 from ..ops.allocation import empty_pages
 from ..ops.arguments import NO_WINDOW
-from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS, Side, layout_of, round_up
+from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS, Layout, Side, layout_of, round_up
 from ..ops.tokens import Tokens
-from ..storage import CROP_ROOM, Sequences, window_start
-from ..storage.records import Record, Scaled, exact_positions, oldest_recent, page_count, read_record, write_record
+from ..storage import CROP_ROOM, Sequences
+from ..storage.records import Record, Scaled, exact_slots, page_counts, read_record, with_room, write_record
 from .layer import QuantizedLayer
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in MODEL_DTYPES}
@@ -29,9 +29,9 @@ Reader = Callable[[str], Tensor]
 
 def describe(layer: QuantizedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Plain data about a filled layer, and its tensors."""
-    with layer.held() as (sequences, origin):
-        layout, origin = sequences.store.layout, max(origin - CROP_ROOM, sequences.oldest)
-        records = [read_record(sequences, side, origin) for side in layout.sides]
+    sequences = layer.owners.of[layer.index]
+    layout, origin = sequences.pool.stores[layer.index].layout, max(layer.first_held() - CROP_ROOM, sequences.oldest)
+    records = [read_record(sequences, layer.index, side, origin) for side in (0, 1)]
     tensors = {}
     for name, side, (tokens, centres, exact) in zip(_SIDES, layout.sides, records, strict=True):
         (codes, words), code_type = tokens.portable(), side.code_type
@@ -50,8 +50,9 @@ def describe(layer: QuantizedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "dtype": str(layout.dtype).removeprefix("torch."),
         "widths": [side.width for side in layout.sides],
         "rotations": [side.rotation for side in layout.sides],
-        "first": sequences.firsts,
-        "recent_from": oldest_recent(sequences),
+        "shifts": sequences.shifts,
+        "first": sequences.exact.firsts,
+        "recent_from": sequences.exact.oldest_recent(sequences.slots(sequences.length)),
     }
     return description, tensors
 
@@ -62,7 +63,7 @@ def restore(layer: QuantizedLayer, description: dict[str, Any], read: Reader, ve
         raise ValueError("a layer's codes are not 4-D tensors that differ only in width")
     batch, heads, count, _ = codes[0].shape
     length = description["length"]
-    if type(length) is not int or not 0 <= length - count <= window_start(length, layer.window) or length >= NO_WINDOW:
+    if type(length) is not int or not 0 <= length - count <= layer.policy.first_seen(length) or length >= NO_WINDOW:
         raise ValueError(f"{count} tokens do not fit a layer of length {length!r}")
     if not count:  # Older releases saved layers that had been emptied.
         return
@@ -70,44 +71,61 @@ def restore(layer: QuantizedLayer, description: dict[str, Any], read: Reader, ve
         description = description | {"widths": [side.shape[3] for side in codes], "rotations": [1, 1]}
     code_types = [scheme.code_type for scheme in layer.schemes()]
     codes = [_unpacked(*side, version) for side in zip(_SIDES, codes, code_types, description["widths"], strict=True)]
-    store = layer.new_sequences(*(side[:, :, :0].to(_DTYPES[description["dtype"]]) for side in codes)).store
+    store = layer.new_store(*(side[:, :, :0].to(_DTYPES[description["dtype"]]) for side in codes))
 
     sides, origin, centre_dtype = [], length - count, store.layout.centre_dtype
     for side, rotation in zip(store.layout.arguments[:2], description["rotations"], strict=True):
         if rotation not in (1, side.rotation):
             raise ValueError(f"a rotation of {rotation!r} does not fit heads of width {side.width}")
         sides.append(side._replace(rotation=int(rotation)))
-    firsts, recent_from = [-FIRST_TOKENS] * batch, length  # No token is exact.
-    if centre_dtype is not None and version > 1:
-        firsts, recent_from = _marks(description, read, version, batch, heads)
-        if version == 2 or read("keys.centres").dtype == torch.float16:
+    shifts = description.get("shifts", [0] * batch)
+    if len(shifts) != batch or not all(type(shift) is int and 0 <= shift <= length for shift in shifts):
+        raise ValueError("its sequences have no valid shifts")
+    firsts, recent_from = [-FIRST_TOKENS] * batch, [length] * batch  # No token is exact.
+    if version >= 4 or (centre_dtype is not None and version > 1):
+        firsts, recent_from = _marks(description, read, version, shifts, heads)
+        if centre_dtype is not None and (version == 2 or read("keys.centres").dtype == torch.float16):
             centre_dtype = torch.float16
 
     layout = layout_of(sides[0], sides[1], *store.layout.arguments[2:-1], centre_dtype)
-    sequences = Sequences(
-        store._replace(layout=layout, pages=empty_pages(layout, 0, codes[0].device)), batch, layer.window, origin
-    )
-    sequences.reserve(count, keep_from=0)
-    sequences.advance(count)
-    sequences.mark(firsts, recent_from)
-    for name, side, side_codes in zip(_SIDES, layout.sides, codes, strict=True):
-        write_record(sequences, side, _record(read, name, side, side_codes, sequences, version))
-    if version == 2:  # It kept no exact tokens from before its window.
-        sequences.mark(firsts, max(recent_from, origin))
-    layer.adopt(sequences)
+    store, owners = store._replace(layout=layout, pages=empty_pages(layout, 0, codes[0].device)), layer.owners
+    # Version 2 kept no exact tokens from before its window.
+    marks = firsts, [max(start, origin) for start in recent_from] if version == 2 else recent_from
+    state = layer.policy, shifts, origin, length, marks
+    alike = (each for each in owners.all() if version != 2 and state == _state_of(each))
+    if (sequences := next(alike, None)) is None:
+        sequences = with_room(layer.policy, shifts, codes[0].device, origin, length)
+    sequences.add_layer(layer.index, store)
+    sequences.exact.mark(firsts, recent_from)
+    for index, (name, side_codes) in enumerate(zip(_SIDES, codes, strict=True)):
+        write_record(sequences, layer.index, index, _record(read, name, layout, side_codes, sequences, version))
+    sequences.exact.mark(*marks)
+    owners.of[layer.index] = sequences
+    if owners.offloads:
+        layer.offload()
 
 
-def _marks(description: dict[str, Any], read: Reader, version: int, batch: int, heads: int) -> tuple[list[int], int]:
+def _state_of(sequences: Sequences) -> tuple[Any, ...]:
+    marks = sequences.exact.firsts, sequences.exact.recent_from
+    return sequences.policy, sequences.shifts, sequences.oldest, sequences.length, marks
+
+
+def _marks(
+    description: dict[str, Any], read: Reader, version: int, shifts: list[int], heads: int
+) -> tuple[list[int], list[int]]:
+    batch = len(shifts)
     if version == 2:  # It repeated them for every head.
         first, recent = (_tensor(read, name, (batch, heads), torch.int32) for name in ("first", "recent_from"))
         if (first != first[:, :1]).any() or (recent != recent[0, 0]).any():
             raise ValueError("its heads disagree on which tokens are exact")
         description = description | {"first": first[:, 0].tolist(), "recent_from": int(recent[0, 0])}
     firsts, recent_from = description["first"], description["recent_from"]
-    are_positions = all(type(mark) is int and -FIRST_TOKENS <= mark < NO_WINDOW for mark in (*firsts, recent_from))
-    if len(firsts) != batch or not are_positions:
+    recent_from = recent_from if version >= 4 else [recent_from] * batch
+    are_slots = all(type(mark) is int and -FIRST_TOKENS <= mark < NO_WINDOW for mark in (*firsts, *recent_from))
+    if len(firsts) != batch or len(recent_from) != batch or not are_slots:
         raise ValueError("its exact tokens have no valid positions")
-    if recent_from < max(description["length"] - RECENT_TOKENS, 0):
+    ends = [description["length"] - shift for shift in shifts]
+    if any(start < max(end - RECENT_TOKENS, 0) for start, end in zip(recent_from, ends, strict=True)):
         raise ValueError(f"it claims more than {RECENT_TOKENS} recent tokens")
     return firsts, recent_from
 
@@ -127,13 +145,14 @@ def _unpacked(name: str, codes: Tensor, code_type: CodeType, width: int, version
     return formats.unpack_codes(list(planes), code_type)[..., :width]  # Version 2 had int4 in two's complement.
 
 
-def _record(read: Reader, name: str, side: Side, codes: Tensor, sequences: Sequences, version: int) -> Record:
+def _record(read: Reader, name: str, layout: Layout, codes: Tensor, sequences: Sequences, version: int) -> Record:
+    side, centre_dtype = layout.sides[_SIDES.index(name)], layout.centre_dtype
     if not side.is_dynamic:
         return Record(Tokens(codes, None))
     batch, heads, count, width = codes.shape
     scales = _tensor(read, f"{name}.scales", codes.shape[:3], torch.float32)
     zero_points = _tensor(read, f"{name}.zero_points", codes.shape[:3], _zero_point_dtype(side.code_type))
-    centre_dtype, pages = sequences.store.layout.centre_dtype, page_count(sequences.length - count, sequences.length)
+    pages = max(page_counts(sequences, sequences.length - count, sequences.length))
     has_centres = centre_dtype is not None and version > 1
     is_centred = _tensor(read, f"{name}.is_centred", codes.shape[:3], torch.bool) if has_centres else None
     tokens = Tokens(codes, formats.pack_token_scales(scales, zero_points, side.code_type, is_centred))
@@ -158,10 +177,10 @@ def _record(read: Reader, name: str, side: Side, codes: Tensor, sequences: Seque
 def _from_version_2(read: Reader, name: str, side: Side, tokens: Tokens, sequences: Sequences, ones: Tensor) -> Record:
     """It had one float16 centre for each sequence, and exact tokens were unrounded codes under their own scales."""
     batch, heads, count, width = tokens.codes.shape
-    assert tokens.words is not None and sequences.exact is not None
+    assert tokens.words is not None
     centre = _tensor(read, f"{name}.centre", (batch, heads, width), torch.float16)[:, :, None]
     unrounded = _tensor(read, f"{name}.exact", (batch, heads, _EXACT_ROWS, width), torch.float16)
-    columns = exact_positions(sequences.exact.marks[:, 0], sequences.recent_from) - (sequences.length - count)
+    columns = exact_slots(sequences.exact.firsts, sequences.exact.recent_from, ones.device) - (sequences.length - count)
     words = tokens.words.take_along_dim(columns.clamp(0, count - 1)[:, None], 2)[..., None]
     states = formats.decode(unrounded, *formats.unpack_token_scales(words, side.code_type))
     exact, scales = formats.quantize_symmetric((states + centre).where(words < 0, states), torch.int16)

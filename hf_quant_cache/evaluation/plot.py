@@ -1,11 +1,12 @@
 """Draw a report. The figure is built without pyplot, so it needs no display and leaves no global state."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..texts.tables import printable
-from .report import Report, Result
+from .result import Result
 
 try:
     from matplotlib import colormaps
@@ -27,11 +28,11 @@ class _NotebookFigure(Figure):
         return image.getvalue()
 
 
-def draw(report: Report) -> Figure:
-    clipping = [result for result in report.results if result.clipped]
+def draw(results: Sequence[Result]) -> Figure:
+    clipping = [result for result in results if result.clipped]
     figure = _NotebookFigure(figsize=(9, 3.6 + 2 * len(clipping)), layout="constrained")
     panels = figure.subfigures(1 + len(clipping), squeeze=False, height_ratios=[3.6] + [2] * len(clipping))[:, 0]
-    _draw_divergence(panels[0].subplots(), report)
+    _draw_divergence(panels[0].subplots(), results)
     shares = [share for result in clipping for row in result.clipped_keys + result.clipped_values for share in row]
     for panel, result in zip(panels[1:], clipping, strict=True):
         panel.suptitle(f"Clipping: {printable(result.name)}", parse_math=False)
@@ -42,17 +43,17 @@ def draw(report: Report) -> Figure:
     return figure
 
 
-def _draw_divergence(axes: Axes, report: Report) -> None:
+def _draw_divergence(axes: Axes, results: Sequence[Result]) -> None:
     points = [
         axes.errorbar(result.bits_per_value, result.kl, result.kl_standard_error, fmt=_MARKERS[i % len(_MARKERS)])
-        for i, result in enumerate(report.results)
+        for i, result in enumerate(results)
     ]
-    if report.results and all(result.kl > 0 for result in report.results):
+    if results and all(result.kl > 0 for result in results):
         axes.set_yscale("log")
     axes.set(xlabel="bits per cached value, scales included", ylabel="KL from the baseline (nats)")
     axes.margins(0.2)
     axes.grid(alpha=0.3, which="both")
-    names = [printable(result.name) for result in report.results]
+    names = [printable(result.name) for result in results]
     for label in axes.legend(points, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False).get_texts():
         label.set_parse_math(False)
 

@@ -5,28 +5,14 @@ import math
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..config import PerLayer
 from ..texts.tables import table
+from .result import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BASELINE = "baseline"
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Result:
-    name: str
-    perplexity: float
-    kl: float  # The mean KL divergence from the baseline's predictions, in nats per token.
-    kl_standard_error: float
-    top1_agreement: float  # The share of tokens at which the baseline's likeliest token is the likeliest here too.
-    bytes_per_token: int  # Scales included.
-    bits_per_value: float
-    clipped: float  # The share of all keys and values that lay outside their static range.
-    clipped_keys: PerLayer  # The same share, by layer and head.
-    clipped_values: PerLayer
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +52,7 @@ class Report:
         """KL against bits per value, and a map of clipping for each config that clips. Needs matplotlib."""
         from .plot import draw
 
-        return draw(self)
+        return draw(self.results)
 
 
 def _finite_or_none(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -13,16 +13,20 @@ from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ..cache.history import shared_history
+from ..ops import Scoring
 from ..ops.reference import float_attention
-from . import conventions, fused, steps
-from .conventions import Attention, Keywords, Scoring
+from . import conventions, steps
+from .conventions import Attention, Keywords
 from .eager_check import agrees_with_kernel
 from .keywords import is_read_by
-from .patch import Patch
 
 NAME = "hf_quant_cache"
 
 Convention = Callable[[Attention, nn.Module, Tensor, int, Any, Keywords], Scoring | str]
+
+
+_guards: list[Attention] = []
 
 
 def _fused_or_else(function: Attention, convention: Convention, /, *args: Any, **kwargs: Any) -> Any:
@@ -34,11 +38,11 @@ def _fused_or_else(function: Attention, convention: Convention, /, *args: Any, *
         mask = keywords.pop("attention_mask")
     else:
         return function(*args, **kwargs)
-    if fused.is_quantized(keys, values):
-        scoring = convention(function, module, query, keys.shape[2], mask, keywords)
+    if (history := shared_history(keys, values)) is not None:
+        scoring = convention(function, module, query, history.step.read.columns, mask, keywords)
         if convention is conventions.eager and not isinstance(scoring, str):
             scoring = _objection_to_skipping(function, module, query, values, mask, keywords) or scoring
-        output = scoring if isinstance(scoring, str) else fused.attend(query, keys, values, scoring)
+        output = scoring if isinstance(scoring, str) else history.attend(query, scoring)
         if not isinstance(output, str):
             return output, None
         if (step := steps.current()) is not None:
@@ -59,10 +63,10 @@ def _objection_to_skipping(
 
 def _run_foreign(function: Attention, /, *args: Any, **kwargs: Any) -> Any:
     """Another library's function may keep state or record its calls, so it always runs. It may well call ours."""
-    if len(args) < 4 or torch.compiler.is_compiling() or not fused.is_quantized(args[2], args[3]):
+    if len(args) < 4 or torch.compiler.is_compiling() or shared_history(args[2], args[3]) is None:
         return function(*args, **kwargs)
     output = function(*args, **kwargs)
-    if args[1].shape[2] == 1 and not fused.is_quantized(args[2], args[3]):
+    if args[1].shape[2] == 1 and shared_history(args[2], args[3]) is None:
         code = getattr(function, "__code__", None)  # Wrappers copy names, but not this.
         reason = (
             f"Attention runs through {f'a function in {code.co_filename}' if code else type(function).__name__}, "
@@ -93,8 +97,7 @@ def _on_floats(
     )
     if isinstance(scoring, str):
         raise ValueError(f'attn_implementation="{NAME}" cannot be used. {scoring}')
-    mask, scale, softcap, sinks, _ = scoring
-    return float_attention(query, key, value, mask, scale or query.shape[3] ** -0.5, softcap or 0.0, sinks), None
+    return float_attention(query, key, value, scoring.mask, scoring.scale, scoring.softcap, scoring.sinks), None
 
 
 def _named_or_own(eager: Attention, function: Attention, /, *args: Any, **keywords: Any) -> Any:
@@ -120,19 +123,20 @@ def explicit_mask(*args: Any, allow_is_causal_skip: bool = True, **kwargs: Any) 
     return sdpa_mask(*args, allow_is_causal_skip=allow_is_causal_skip and kwargs.get("q_length") == 1, **kwargs)
 
 
-def _guard(sdpa: Attention) -> Attention:
+def guard(sdpa: Attention) -> Attention:
     def guarded_sdpa(*args: Any, **kwargs: Any) -> Any:
-        if sdpa is sdpa_attention_forward:
-            return _fused_or_else(sdpa, conventions.sdpa, *args, **kwargs)
-        return _run_foreign(sdpa, *args, **kwargs)
+        if sdpa is not sdpa_attention_forward:
+            return _run_foreign(sdpa, *args, **kwargs)
+        return _fused_or_else(sdpa, conventions.sdpa, *args, **kwargs)
 
+    _guards.append(guarded_sdpa)
     return guarded_sdpa
 
 
-def _choose_route(get_interface: Callable[..., Attention]) -> Callable[..., Attention]:
+def choose_route(get_interface: Callable[..., Attention]) -> Callable[..., Attention]:
     def get_fusing_interface(interface: AttentionInterface, attn_implementation: str, default: Attention) -> Attention:
         function = get_interface(interface, attn_implementation, default)
-        if function is SDPA_GUARD.replacement or function is None:
+        if function in _guards or function is None:
             return function
         if attn_implementation == NAME and default is not None:
             return partial(_named_or_own, default, function)
@@ -147,12 +151,3 @@ def _choose_route(get_interface: Callable[..., Attention]) -> Callable[..., Atte
         return partial(_run_foreign, function)
 
     return get_fusing_interface
-
-
-INTERFACE_HOOK = Patch.of_method(lambda: AttentionInterface, "get_interface", _choose_route)
-# For code that takes SDPA from the registry by its name: remote models, and wrappers like compressed-tensors'.
-SDPA_GUARD = Patch(
-    lambda: AttentionInterface._global_mapping["sdpa"],
-    lambda function: AttentionInterface.register("sdpa", function),
-    _guard,
-)

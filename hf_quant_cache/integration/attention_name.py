@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from .attention import INTERFACE_HOOK, NAME, attention_with_softcap_and_sinks, explicit_mask
-from .patch import Patch
+from . import patch
+from .attention import NAME, attention_with_softcap_and_sinks, explicit_mask
 
 # A comparison with the name, or a look-up by it in a table of the model's own.
 _BRANCH_ON_NAME = re.compile(r"_attn_implementation(\s*[=!]=|\s+(not\s+)?in\b|\])")
@@ -28,27 +28,22 @@ def _source_of(model_class: type) -> str:
     return inspect.getsource(inspect.getmodule(model_class) or model_class)
 
 
-def _default_for_the_others(choose: Callable[..., str]) -> Callable[..., str]:
+def choose(stock: Callable[..., str]) -> Callable[..., str]:
     def choose_attention(model: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == NAME:
-            INTERFACE_HOOK.install()
+            patch.install(patch.When.FIRST_CACHE)
             if not _takes_any_attention(type(model)):
                 requested_attention = None  # Their default attention is fused wherever ours could be.
-        return choose(model, requested_attention, *args, **kwargs)
+        return stock(model, requested_attention, *args, **kwargs)
 
     return choose_attention
-
-
-_CHOICE_HOOK = Patch.of_method(lambda: PreTrainedModel, "get_correct_attn_implementation", _default_for_the_others)
 
 
 def register() -> None:
     AttentionInterface.register(NAME, attention_with_softcap_and_sinks)
     AttentionMaskInterface.register(NAME, explicit_mask)  # Without one, padded batches get no mask at all.
-    _CHOICE_HOOK.install()
 
 
 def unregister() -> None:
     for interface in (AttentionInterface, AttentionMaskInterface):
         interface._global_mapping.pop(NAME, None)
-    _CHOICE_HOOK.remove()

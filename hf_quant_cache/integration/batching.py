@@ -7,11 +7,9 @@ from copy import deepcopy
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.generation.continuous_batching import ContinuousMixin
 
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from .cache_request import is_ours, resolve
-from .patch import Patch
 
 _SETTINGS = ("cache_implementation", "cache_config")
 PENALTIES = ("presence_penalty", "frequency_penalty")
@@ -66,7 +64,7 @@ def _request(model: PreTrainedModel, generation_config: GenerationConfig | None)
     return is_ours(model, implementation, settings), settings
 
 
-def _choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
+def choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
     def choose(model: PreTrainedModel, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_quantized, settings = _request(model, generation_config)
         config = paged_config(model, settings) if is_quantized else None
@@ -83,7 +81,7 @@ def _choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-def _check_batch(generate_batch: Callable[..., Any]) -> Callable[..., Any]:
+def check_batch(generate_batch: Callable[..., Any]) -> Callable[..., Any]:
     """transformers drops keywords that it does not know, and only logs a bad prompt."""
     own_keywords = {*inspect.signature(generate_batch).parameters, "tokenizer"}
 
@@ -103,9 +101,3 @@ def _updated(generation_config: GenerationConfig, settings: Mapping[str, Any]) -
     generation_config = deepcopy(generation_config)
     vars(generation_config).update(settings)
     return generation_config
-
-
-PATCHES = (
-    Patch.of_method(lambda: ContinuousMixin, "init_continuous_batching", _choose_manager),
-    Patch.of_method(lambda: ContinuousMixin, "generate_batch", _check_batch),
-)

@@ -3,7 +3,6 @@
 That would be wasted work, and in bf16 a second int8 rounding can change values. Other caches still get it.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,35 +12,13 @@ from torch import Tensor, nn
 
 from ..cache import CompressedTensorsCache
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from . import steps
 from .model_scheme import has_format_of_hook, has_scales_of_hook
-from .patch import Patch
 
 QUANTIZING_CACHES: list[type] = [CompressedTensorsCache]  # Their `update` takes `round_trip`.
 
 
-class _Current(threading.local):
-    """The proxy keeps the call's cache on the model, where two threads would swap theirs."""
-
-    def __init__(self) -> None:
-        self.cache: Any = None
-
-
-_current = _Current()
 _verdicts: WeakKeyDictionary[nn.Module, tuple[Config, bool]] = WeakKeyDictionary()  # The latest, by attention module.
-
-
-def _proxy_class() -> type:
-    from compressed_tensors.modeling.kvcache import QuantizedKVCache  # Slow to import.
-
-    return QuantizedKVCache
-
-
-def _remember_cache(add_past_key_values: Callable[..., None]) -> Callable[..., None]:
-    def remember(proxy: Any, past_key_values: Any) -> None:
-        _current.cache = past_key_values if isinstance(past_key_values, tuple(QUANTIZING_CACHES)) else None
-        add_past_key_values(proxy, past_key_values)
-
-    return remember
 
 
 def _is_scheme_of_hook(config: Config, attention: nn.Module, layer: int) -> bool:
@@ -55,21 +32,17 @@ def _is_scheme_of_hook(config: Config, attention: nn.Module, layer: int) -> bool
     return verdict
 
 
-def _skip_fake_quantization(forward: Callable[..., Any]) -> Callable[..., Any]:
+def skip_fake_quantization(forward: Callable[..., Any]) -> Callable[..., Any]:
     def update(proxy: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        cache = _current.cache
-        if cache is None:
+        # The proxy keeps the call's cache on the model, where two threads would swap theirs.
+        step, held = steps.current(), proxy.past_key_values
+        cache: Any = step.cache if step is not None else held and held()
+        if not issubclass(type(cache), tuple(QUANTIZING_CACHES)):
             return forward(proxy, key_states, value_states, *args, **kwargs)
-        _current.cache = proxy.past_key_values = None
+        proxy.past_key_values = None
         config = cache.config if isinstance(cache, CompressedTensorsCache) else cache._cache_config
         is_own = _is_scheme_of_hook(config, proxy.attn_module(), args[0] if args else kwargs["layer_idx"])
         # Only then is the prompt rounded: as the proxy would have, so that its logits equal the plain model's.
         return cache.update(key_states, value_states, *args, round_trip=is_own, **kwargs)
 
     return update
-
-
-PATCHES = (
-    Patch.of_method(_proxy_class, "add_past_key_values", _remember_cache),
-    Patch.of_method(_proxy_class, "forward", _skip_fake_quantization),
-)

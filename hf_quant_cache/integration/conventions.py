@@ -6,12 +6,13 @@ reason why the kernel has none.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
+from ..ops import Scoring
 from ..ops.arguments import NO_WINDOW
 from .keywords import is_read_by
 
@@ -45,19 +46,14 @@ Keywords = dict[str, Any]
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
 
-class Scoring(NamedTuple):
-    """How scores become weights. The fields are those of `ops.Scoring`."""
-
-    mask: Tensor | None
-    scale: float | None
-    softcap: float | None
-    sinks: Tensor | None
-    causal_window: int = 0
-
-
 def sdpa(
     function: Attention, module: nn.Module, query: Tensor, columns: int, mask: Any, keywords: Keywords
 ) -> Scoring | str:
+    if (mask is None or type(mask) is Tensor) and _COMMON.issuperset(keywords) and query.shape[2] == 1:
+        # Nearly every decode step, for which a GPU waits.
+        scale = keywords.get("scaling")
+        if scale is not None and not keywords.get("dropout"):
+            return Scoring(float(scale), 0.0, None, mask)
     known = _known(function, keywords, _SDPA)
     return known if isinstance(known, str) else _if_explicit(module, query, columns, mask, known)
 
@@ -120,14 +116,19 @@ def flex(
 def scoring(query: Tensor, columns: int, mask: Any, keywords: Keywords) -> Scoring | str:
     if mask is not None and not isinstance(mask, Tensor):
         return f"The attention mask is a {type(mask).__name__}."
-    mask, sinks = _with_bias(mask, keywords.get("position_bias")), keywords.get("s_aux")
+    if (bias := keywords.get("position_bias")) is not None:
+        mask = _with_bias(mask, bias)
+    sinks = keywords.get("s_aux")
     if (own_sinks := keywords.get("sinks")) is not None:
         if sinks is not None or own_sinks.shape != (*query.shape[:3], 1):
             return "Attention got `sinks` that are not one for each query."
         # Softmax ignores a shift, so each query's sink becomes a sink of zero and a bias on its scores.
         shift = -own_sinks.float().expand(-1, -1, -1, columns)
         mask, sinks = _with_bias(mask, shift), query.new_zeros(query.shape[1])
-    return Scoring(mask, keywords.get("scaling"), keywords.get("softcap"), sinks)
+    scale = keywords.get("scaling")
+    return Scoring(
+        float(query.shape[-1] ** -0.5 if scale is None else scale), float(keywords.get("softcap") or 0), sinks, mask
+    )
 
 
 def unknown_keywords(keywords: Keywords, known: frozenset[str] = _NAMED) -> list[str]:
@@ -148,15 +149,17 @@ def _known(function: Attention | None, keywords: Keywords, known: frozenset[str]
     """The keywords that count, if the function ignores all others. Ours, which is None, refuses only tensors."""
     if keywords.get("dropout"):
         return "Attention has dropout. Call `model.eval()` to turn it off."
+    if known.issuperset(keywords):
+        return keywords
     for name in unknown_keywords(keywords, known):
         if isinstance(keywords[name], Tensor) if function is None else is_read_by(function, name):
             return f"Attention gets `{name}`, which the kernel does not take under this `attn_implementation`."
     return {name: value for name, value in keywords.items() if name in known}
 
 
-def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    if mask is None or bias is None:
-        return bias if mask is None else mask
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
     return bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 

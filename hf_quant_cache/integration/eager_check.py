@@ -90,8 +90,8 @@ def _try(function: Callable[..., Any], module: nn.Module, head_sinks: Tensor | N
         mask = random(1, 1, steps, _KEYS).where(mask, torch.finfo(torch.float32).min)
 
     scoring = conventions.scoring(query, _KEYS, mask, keywords)
-    assert isinstance(scoring, conventions.Scoring)
-    expected = float_attention(query, keys, values, scoring.mask, scale, scoring.softcap or 0.0, scoring.sinks)
+    assert not isinstance(scoring, str)
+    expected = float_attention(query, keys, values, scoring.mask, scale, scoring.softcap, scoring.sinks)
     try:
         output, _ = function(module, query, keys, values, mask, **keywords)
         return output.shape == expected.shape and torch.allclose(output, expected, rtol=0, atol=_TOLERANCE)

@@ -39,8 +39,18 @@ def check_takes_our_cache(model: PreTrainedModel) -> None:
 
 def fit_layers(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
     """A cache that was told nothing of its model learns which layers slide, and which are not attention layers."""
-    if not cache.layers and not cache._is_cross_attention:
-        cache._configure(resolve(model, cache.config)[0])
+    is_untold = not cache.layers or cache._has_learnt_layers
+    if (
+        cache._owners.of
+        or cache._is_cross_attention
+        or not (is_untold or cache.config._named_layers)
+        or cache._length()
+    ):
+        return
+    fitted, _ = resolve(model, cache.config)  # It refuses settings that were made for another model.
+    if is_untold and (not cache.layers or fitted.layers != cache.config.layers):
+        cache._has_learnt_layers = True
+        cache._configure(fitted)
 
 
 def _declared_layers(model: PreTrainedModel) -> list[LayerSpec]:

@@ -11,13 +11,11 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from ..cache import CompressedTensorsCache
-from ..cache.stored_layer import is_in_graph
 from ..storage import SHORT_STEP
 from . import cutting, origins, step_inputs, steps
 from .fit import check_fixed_size, check_takes_our_cache, fit_layers
 from .handover import takes_a_cache
 from .pairs import our_half, self_attention_half
-from .patch import Patch
 
 LONG_CONTEXT = 2048  # Below it, dequantizing takes little of a step's time.
 
@@ -31,13 +29,13 @@ def _inherited_call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any
     return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
 
-def _watch(call: Callable[..., Any]) -> Callable[..., Any]:
+def watch(call: Callable[..., Any]) -> Callable[..., Any]:
     if call is torch.nn.Module.__call__:  # Tracers replace that for a while, so it is looked up at each call.
         call = _inherited_call
 
     def call_model(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
         cache = our_half(_cache_in(kwargs))
-        if cache is None or cache._is_in_step:  # Or a model inside the one called.
+        if cache is None or cache._is_watched:  # Or a model inside the one called.
             return call(model, *args, **kwargs)
         if not torch.compiler.is_compiling():
             return _step_on_the_host(call, model, cache, args, kwargs)
@@ -78,7 +76,8 @@ class _Watch:
         check_fixed_size(model, cache)
         self.model, self.cache, self.inputs = model, cache, step_inputs.named(model, args, kwargs)
         self.needs_care, self._exits = cutting.needs_care(model), ExitStack()
-        self._is_captured = is_in_graph(first._device) if (first := cache._first_layer()) else False
+        cache._check_whole()
+        self._is_captured = first.is_in_graph if (first := cache._first_layer()) else False
         self.past: Any = first.get_seq_length() if first and self._is_captured else cache._length()
 
     @torch.compiler.disable
@@ -87,7 +86,6 @@ class _Watch:
         is_vouched_for, cache._is_vouched_for = cache._is_vouched_for, False
         self._frequencies, self._long_length = origin.frequencies, 0
         if not self._is_captured:
-            cache._check_whole()
             origins.lend_states(model, origin, self.inputs, self.past)
             if origin.is_kept and not (is_vouched_for and self.past):
                 origins.meet(model, origin, is_empty=not self.past)
@@ -95,11 +93,23 @@ class _Watch:
             self._long_length = _length_if_long(model, cache)
         self._dequantized_calls = cache.stats().dequantized_calls if self._long_length else 0
         wants_weights = self.inputs.get("output_attentions") or getattr(model.config, "output_attentions", False)
-        self._step = steps.Step(bool(wants_weights))
+        self._step = steps.Call(_cache_in(self.inputs), bool(wants_weights))
         self._exits.callback(steps.running.reset, steps.running.set(self._step))
-        self._exits.callback(setattr, cache, "_is_in_step", False)
-        cache._is_in_step = True
-        self._exits.enter_context(cache._all_layers_or_none())
+        self._exits.callback(setattr, cache, "_is_watched", False)
+        cache._is_watched = True
+        self._exits.enter_context(cache._one_call(None if self._is_captured else self._padding()))
+
+    def _padding(self) -> list[int] | None:
+        """The first real tokens are kept exact. `update()` never sees a mask."""
+        cache, first = self.cache, self.cache._first_layer()
+        sequences = None if first is None else first.sequences
+        is_stack = sequences is not None and any(sequences.shifts)
+        if is_stack and step_inputs.own(self.model, self.inputs, "attention_mask") is None:
+            raise ValueError("The histories in this stack differ in length, so a step needs an attention mask for all.")
+        if sequences is not None and not sequences.lacks_real_tokens():
+            return None
+        firsts = step_inputs.first_real_tokens(self.model, self.inputs, self.past, cache._max_cache_len is not None)
+        return None if firsts is None else firsts.tolist()
 
     @torch.compiler.disable
     def end(self, error: BaseException | None) -> None:
@@ -125,10 +135,12 @@ def _step_in_graph(
     call: Callable[..., Any], model: PreTrainedModel, cache: CompressedTensorsCache, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """A model inside this one comes here too. What the outer one records, later, is what counts."""
+    cache._check_whole()
     inputs, first = step_inputs.named(model, args, kwargs), cache._first_layer()
     past = 0 if first is None else first.get_seq_length()
-    cache._check_whole()
-    cache._check_counters()
+    if (given := step_inputs.new_tokens(model, inputs)) is not None and given.shape[1] > 1:
+        cache._owners.padding = step_inputs.first_real_tokens(model, inputs, past, is_fixed=True)
+    cache._owners.is_in_call = True
     origins.lend_states(model, cache._origin, inputs, past)
     if cache._origin.is_kept:
         origins.meet_in_graph(model, cache, inputs)
@@ -136,6 +148,7 @@ def _step_in_graph(
         outputs = cutting.take_step(model, partial(call, model), inputs, past)
     else:
         outputs = call(model, *args, **kwargs)
+    cache._owners.end_call()
     origins.take_states(model, cache._origin, cache._batch())
     if cache._origin.is_kept:
         origins.record_in_graph(model, cache, inputs, past)
@@ -151,9 +164,7 @@ def _cache_in(fields: dict[str, Any]) -> Any:
 
 def _check_history(model: PreTrainedModel, cache: CompressedTensorsCache, outputs: Any, must_fill: bool) -> None:
     returned = self_attention_half(_cache_in(outputs)) if isinstance(outputs, dict) else None
-    layers = cache._quantized_layers()
-    has_no_attention = cache.layers and not layers
-    is_unused = must_fill and not has_no_attention and not any(layer.is_initialized for layer in layers)
+    is_unused = must_fill and not cache._owners.of and (not cache.layers or cache._quantized_layers())
     if (isinstance(returned, Cache) and returned is not cache) or (is_unused and takes_a_cache(model)):
         raise ValueError(
             f"{type(model).__name__} did not put its history into the quantized cache that it was given"
@@ -164,7 +175,7 @@ def _check_history(model: PreTrainedModel, cache: CompressedTensorsCache, output
 
 def _length(cache: CompressedTensorsCache) -> int:
     """0 where only the device knows it."""
-    length = next((layer.get_seq_length() for layer in cache._quantized_layers()), 0)
+    length = first.get_seq_length() if (first := cache._first_layer()) else 0
     return length if isinstance(length, int) else 0
 
 
@@ -184,6 +195,3 @@ def _warn_of_dequantizing(model: PreTrainedModel, reason: str | None) -> None:
         f"time. {reason} Pass `fused_attention=False` to choose this route without a warning.",
         stacklevel=3,
     )
-
-
-CALL_HOOK = Patch.of_method(lambda: PreTrainedModel, "__call__", _watch)

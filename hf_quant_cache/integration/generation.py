@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, PreTrainedModel
 
 from .._compat import cache_argument_of, start_recording_drafts
 from ..cache import CompressedTensorsCache
-from . import handover, resuming, second_caches
+from . import handover, patch, resuming
 from .cache_request import is_ours, resolve
 from .fit import check_fixed_size, check_takes_our_cache, fit_layers
 from .pairs import our_half, paired
-from .patch import OverridePatch, Patch
 
 
-def _watch_our_calls(prepare_config: Callable[..., Any]) -> Callable[..., Any]:
+def watch_our_calls(prepare_config: Callable[..., Any]) -> Callable[..., Any]:
     """`generate` does this first, while there is still time to get outside the methods that a model overrides."""
 
     def prepare(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
@@ -22,14 +21,13 @@ def _watch_our_calls(prepare_config: Callable[..., Any]) -> Callable[..., Any]:
         if our_half(model_kwargs.get(cache_argument_of(model))) is not None or _is_ours(model, generation_config):
             check_takes_our_cache(model)
             resuming.forget_position_shift(model)
-            for patch in (_CACHE_HOOK, *_MODEL_PATCHES):
-                patch.install(type(model))
+            patch.install(patch.When.GENERATE, type(model))
         return prepared
 
     return prepare
 
 
-def _claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
+def claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
     def prepare(
         model: PreTrainedModel,
         generation_config: GenerationConfig,
@@ -94,18 +92,3 @@ def _build_cache(model: PreTrainedModel, generation_config: GenerationConfig) ->
     if generation_config.is_assistant:
         start_recording_drafts(cache, generation_config)
     return cache
-
-
-_CONFIG_HOOK = Patch.of_method(lambda: GenerationMixin, "_prepare_generation_config", _watch_our_calls)
-_CACHE_HOOK = OverridePatch("_prepare_cache_for_generation", _claim_our_calls)
-_MODEL_PATCHES = (*handover.PATCHES, *second_caches.PATCHES)
-
-
-def install() -> None:
-    _CONFIG_HOOK.install()
-    _CACHE_HOOK.install(GenerationMixin)
-
-
-def uninstall() -> None:
-    for patch in (_CONFIG_HOOK, _CACHE_HOOK, *_MODEL_PATCHES):
-        patch.remove()

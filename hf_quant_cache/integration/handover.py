@@ -13,7 +13,6 @@ from .._compat import CACHE_ARGUMENT, cache_argument_of
 from ..cache import CompressedTensorsCache
 from . import cutting, origins
 from .pairs import options_of, our_half, paired, self_attention_half
-from .patch import OverridePatch
 from .virtual_tokens import copy_history, prompt_learner_of
 
 
@@ -67,7 +66,7 @@ def _ids_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return next((each for each in args if isinstance(each, torch.Tensor)), kwargs.get("input_ids"))
 
 
-def _around_method(prepare_inputs: Callable[..., Any]) -> Callable[..., Any]:
+def keep_our_cache(prepare_inputs: Callable[..., Any]) -> Callable[..., Any]:
     def prepare(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         return _keep_our_cache(model, prepare_inputs, model, *args, **kwargs)
 
@@ -84,7 +83,7 @@ def watch_instance(model: PreTrainedModel, cache: CompressedTensorsCache) -> Non
         model.prepare_inputs_for_generation = functools.update_wrapper(wrapper, prepare, assigned=(), updated=())
 
 
-def _remember_source(split: Callable[..., Any]) -> Callable[..., Any]:
+def remember_source(split: Callable[..., Any]) -> Callable[..., Any]:
     """Whisper splits a result into rows of float caches, and later stacks those."""
 
     def split_rows(model: PreTrainedModel, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +99,7 @@ def _remember_source(split: Callable[..., Any]) -> Callable[..., Any]:
     return split_rows
 
 
-def _return_source(stack: Callable[..., Any]) -> Callable[..., Any]:
+def return_source(stack: Callable[..., Any]) -> Callable[..., Any]:
     def stack_rows(model: PreTrainedModel, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
         outputs = stack(model, seek_outputs, *args, **kwargs)
         first, *others = (getattr(row.get(CACHE_ARGUMENT), "_quantized_source", None) for row in seek_outputs)
@@ -116,10 +115,3 @@ def _return_source(stack: Callable[..., Any]) -> Callable[..., Any]:
         return outputs
 
     return stack_rows
-
-
-PATCHES = (
-    OverridePatch("prepare_inputs_for_generation", _around_method),
-    OverridePatch("_postprocess_outputs", _remember_source),
-    OverridePatch("_stack_split_outputs", _return_source),
-)

@@ -18,16 +18,13 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..cache.origin import ADAPTERS, RELEASE, WEIGHTS, Identity
 from . import weights
-
-Identity = dict[str, dict[str, str]]
-
-WEIGHTS, ADAPTERS, _RELEASE = "weights", "adapters", "transformers_version"
 
 # Settings that only say what a call returns, or where the model came from.
 _WITHOUT_EFFECT = frozenset(
     {
-        *("architectures", "auto_map", "dtype", "name_or_path", "quantization_config", "torch_dtype", _RELEASE),
+        *("architectures", "auto_map", "dtype", "name_or_path", "quantization_config", "torch_dtype", RELEASE),
         *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "use_cache"),
         *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type"),
     }
@@ -72,17 +69,6 @@ def identity_of(model: PreTrainedModel, reread: bool = False) -> Identity:
     if "rest" in identity and text_config is not model.config:
         identity["rest"] |= _settings(model.config)
     return identity
-
-
-def differences(one: Identity, other: Identity) -> list[str]:
-    """The names of what differs: `WEIGHTS`, `ADAPTERS` or settings."""
-    names = set()
-    for ours, theirs in ((one[part], other[part]) for part in one.keys() & other.keys()):
-        # A release of transformers may add settings or drop them.
-        is_one_release = ours.get(_RELEASE) == theirs.get(_RELEASE)
-        compared = ours.keys() | theirs.keys() if is_one_release else ours.keys() & theirs.keys() | {ADAPTERS}
-        names |= {name for name in compared - {_RELEASE} if ours.get(name) != theirs.get(name)}
-    return sorted(names)
 
 
 def has_adapters_by_row(model: PreTrainedModel) -> bool:
@@ -179,7 +165,7 @@ def _raw_settings(config: PreTrainedConfig) -> dict[str, Any]:
 
 def _settings(config: PreTrainedConfig) -> dict[str, str]:
     """Digests, since a setting may name a private path."""
-    digests = {_RELEASE: transformers.__version__}
+    digests = {RELEASE: transformers.__version__}
     sections = [("", config.to_dict())]
     for prefix, section in sections:
         for name, value in section.items():

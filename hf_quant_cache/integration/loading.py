@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.origin import record_origin
 from ..checkpoint.weight_scales import UnreadWeights, check_weights
-from .patch import Patch
 
 _MENDING = "_HF_QUANT_CACHE_MENDING"  # In the environment, since the server loads its model in another process.
 
@@ -28,7 +27,7 @@ def mending_weights() -> Iterator[None]:
         os.environ.pop(_MENDING, None)
 
 
-def _watch(load: Callable[..., Any]) -> Callable[..., Any]:
+def watch(load: Callable[..., Any]) -> Callable[..., Any]:
     def watched(
         model: PreTrainedModel, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -47,10 +46,3 @@ def _watch(load: Callable[..., Any]) -> Callable[..., Any]:
         return loaded
 
     return watched
-
-
-LOAD_HOOK = Patch(
-    lambda: PreTrainedModel._load_pretrained_model,
-    lambda function: setattr(PreTrainedModel, "_load_pretrained_model", staticmethod(function)),
-    _watch,
-)

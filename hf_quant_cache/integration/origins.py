@@ -8,11 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..cache import CompressedTensorsCache
-from ..cache.origin import MIXED, Origin
+from ..cache.origin import ADAPTERS, MIXED, WEIGHTS, Origin, differences
 from ..storage import SHORT_STEP
 from . import cutting, step_inputs
 from .fingerprint import fits_fingerprint
-from .identity import ADAPTERS, WEIGHTS, differences, identity_of, stamp_of
+from .identity import identity_of, stamp_of
 from .step_inputs import Inputs
 
 # Qwen-VL keeps the positions that its images saved, and RecurrentGemma its recurrence, outside the cache.

@@ -1,59 +1,90 @@
-"""Replacing a function of another library, reversibly."""
+"""Replacing a function of another library, reversibly. `patches.py` lists all that we replace."""
 
 import functools
+import inspect
+import pkgutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from importlib.metadata import version
 from typing import Any
 
-_lock = threading.Lock()
 
-Wrap = Callable[[Any], Any]
+class When(Enum):
+    IMPORT = auto()
+    FIRST_CACHE = auto()  # So that programs which build no cache pay nothing.
+    # For each class of model that generates on our cache, in whichever base it takes the method from. The wrapper is
+    # then outside the model's own overrides.
+    GENERATE = auto()
 
 
+@dataclass
 class Patch:
-    """Puts `wrap(original)` in the place of a function that `get` reads and `put` writes."""
+    when: When
+    owner: str  # A class or a dict, as `pkgutil.resolve_name` takes it.
+    name: str
+    parameters: str  # Those that the wrapper relies on: the first ones in order, then after `*` those it takes by name.
+    wrap: Callable[[Any], Any]
+    _placed: list[tuple[Any, Any]] = field(default_factory=list)  # Each owner, and the wrapper that it got.
 
-    def __init__(self, get: Callable[[], Any], put: Callable[[Any], None], wrap: Wrap) -> None:
-        self._get, self._put, self._wrap = get, put, wrap
-        self.replacement: Any = None
-
-    @classmethod
-    def of_method(cls, owner: Callable[[], type], name: str, wrap: Wrap) -> "Patch":
-        """`owner` is called only when the patch is applied, so it may import."""
-        return cls(lambda: getattr(owner(), name), lambda function: setattr(owner(), name, function), wrap)
-
-    def install(self) -> None:
-        with _lock:
-            current = self._get()
-            if not self._is_reached_from(current):
-                self.replacement = functools.wraps(current)(self._wrap(current))
-                self._put(self.replacement)
-
-    def remove(self) -> None:
-        """Undo the patch, unless another library has since put its own on top."""
-        with _lock:
-            if self.replacement is not None and self._get() is self.replacement:
-                self._put(self.replacement.__wrapped__)
-                self.replacement = None
-
-    def _is_reached_from(self, function: Any) -> bool:
-        while function is not None and function is not self.replacement:
-            function = getattr(function, "__wrapped__", None)
-        return function is not None
-
-
-class OverridePatch:
-    """Wraps a method in whichever class a model takes it from, so that the wrapper is outside the model's overrides."""
-
-    def __init__(self, name: str, wrap: Wrap) -> None:
-        self._name, self._wrap = name, wrap
-        self._patches: dict[type, Patch] = {}
-
-    def install(self, model_class: type) -> None:
-        owner = next((base for base in model_class.__mro__ if self._name in vars(base)), None)
-        if owner is not None:
-            self._patches.setdefault(owner, Patch.of_method(lambda: owner, self._name, self._wrap)).install()
+    def install(self, model_class: type | None = None) -> None:
+        if model_class is None:
+            owner = pkgutil.resolve_name(self.owner)
+        elif (owner := next((base for base in model_class.__mro__ if self.name in vars(base)), None)) is None:
+            # Most models lack Whisper's methods, but none should lack those of `GenerationMixin`.
+            return self.check() if self.owner.endswith(":GenerationMixin") else None
+        current = reached = self._get(owner)
+        while reached is not None and not any(reached is wrapper for _, wrapper in self._placed):
+            reached = getattr(reached, "__wrapped__", None)
+        if reached is None:
+            self.check()
+            wrapper = functools.wraps(current)(self.wrap(current))
+            self._put(owner, wrapper)
+            self._placed.append((owner, wrapper))
 
     def remove(self) -> None:
-        for patch in self._patches.values():
-            patch.remove()
+        """Undo the patch, except where another library has since put its own on top."""
+        for owner, wrapper in list(self._placed):
+            if self._get(owner) is wrapper:
+                self._put(owner, wrapper.__wrapped__)
+                self._placed.remove((owner, wrapper))
+
+    def check(self) -> None:
+        """Raises unless the function is there, and takes what the wrapper relies on."""
+        function = self._get(pkgutil.resolve_name(self.owner))
+        leading, _, by_name = (part.split() for part in self.parameters.partition("*"))
+        parameters = inspect.signature(function).parameters if callable(function) else None
+        if parameters is not None:
+            names, kinds = list(parameters), {each.kind for each in parameters.values()}
+            # Another library's wrapper may take anything.
+            if inspect.Parameter.VAR_POSITIONAL in kinds or (
+                names[: len(leading)] == leading and {*by_name} <= {*names}
+            ):
+                return
+        library = self.owner.partition(":")[0].partition(".")[0]
+        raise ImportError(
+            f"hf-quant-cache does not work with {library} {version(library)}, whose `{self.name}` in {self.owner} is "
+            f"missing or no longer takes ({self.parameters}). Upgrade hf-quant-cache, or install an earlier {library}."
+        )
+
+    def _get(self, owner: Any) -> Any:
+        return owner.get(self.name) if isinstance(owner, MutableMapping) else getattr(owner, self.name, None)
+
+    def _put(self, owner: Any, function: Any) -> None:
+        if isinstance(owner, MutableMapping):
+            owner[self.name] = function
+        else:
+            is_static = isinstance(inspect.getattr_static(owner, self.name), staticmethod)
+            setattr(owner, self.name, staticmethod(function) if is_static else function)
+
+
+active: list[Patch] = []
+_lock = threading.RLock()
+
+
+def install(when: When, model_class: type | None = None) -> None:
+    with _lock:
+        for patch in active:
+            if patch.when is when:
+                patch.install(model_class)

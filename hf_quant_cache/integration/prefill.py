@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from .._compat import cache_argument_of
 from ..cache import CompressedTensorsCache
@@ -13,7 +13,6 @@ from . import cutting
 from .identity import has_adapters_by_row
 from .origins import positions_in
 from .pairs import our_half
-from .patch import Patch
 from .resuming import resume
 from .virtual_tokens import prompt_learner_of
 
@@ -22,7 +21,7 @@ from .virtual_tokens import prompt_learner_of
 _BY_ROW = ("attention_mask", "position_ids", "token_type_ids", "inputs_embeds")
 
 
-def _around_prefill(prefill: Callable[..., Any]) -> Callable[..., Any]:
+def read_prompts(prefill: Callable[..., Any]) -> Callable[..., Any]:
     def read_prompt(
         model: PreTrainedModel,
         ids: Tensor,
@@ -83,6 +82,3 @@ def _can_share(model: PreTrainedModel, cache: CompressedTensorsCache, inputs: di
 
 def _repeats(tensor: Tensor, batch: int, copies: int) -> bool:
     return len(tensor) == batch and torch.equal(tensor[::copies].repeat_interleave(copies, 0), tensor)
-
-
-PREFILL_HOOK = Patch.of_method(lambda: GenerationMixin, "_prefill", _around_prefill)

@@ -12,7 +12,6 @@ from ..cache import CompressedTensorsCache
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from .fit import check_takes_our_cache
 from .pairs import options_of, our_half
-from .patch import OverridePatch
 from .resuming import resume
 
 
@@ -20,7 +19,7 @@ def _cache_among(kwargs: dict[str, Any]) -> CompressedTensorsCache | None:
     return our_half((kwargs.get("model_kwargs") or {}).get(CACHE_ARGUMENT))
 
 
-def _quantize_guidance(get_processors: Callable[..., Any]) -> Callable[..., Any]:
+def quantize_guidance(get_processors: Callable[..., Any]) -> Callable[..., Any]:
     def get(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         processors = get_processors(model, *args, **kwargs)
         if (cache := _cache_among(kwargs)) is not None:
@@ -34,7 +33,7 @@ def _quantize_guidance(get_processors: Callable[..., Any]) -> Callable[..., Any]
     return get
 
 
-def _quantize_drafts(get_generator: Callable[..., Any]) -> Callable[..., Any]:
+def quantize_drafts(get_generator: Callable[..., Any]) -> Callable[..., Any]:
     def get(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         generator = get_generator(model, *args, **kwargs)
         cache = _cache_among(kwargs)
@@ -76,9 +75,3 @@ def _why_unquantized(generator: Any) -> str | None:
     except ValueError as error:
         return str(error)
     return None
-
-
-PATCHES = (
-    OverridePatch("_get_logits_processor", _quantize_guidance),
-    OverridePatch("_get_candidate_generator", _quantize_drafts),
-)

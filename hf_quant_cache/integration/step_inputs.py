@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from ..cache.origin import PADDING, UNKNOWN, UNMATCHED
 from ..sums import row_sums
 from . import weights
-from .padding import is_seen
 
 Inputs = Mapping[str, Any]
+
+_BLOCKED = -1e4  # A float mask blocks with minus infinity or its dtype's lowest number. No bias comes near either.
 
 # Tensors that come with every step. All others belong to images, sound or an encoder's text.
 _BY_STEP = (
@@ -60,15 +61,35 @@ def tokens_of(model: PreTrainedModel, inputs: Inputs, past: int | Tensor, is_fix
     elif types is not None and types.shape == ids.shape and not placeholder_ids(model):
         positions = positions + (types.long() << 32)
     positions = positions.to(ids.device).expand(batch, count)
-    if isinstance(mask, dict) and is_fixed:  # `generate` has built one for each kind of layer.
-        mask = next((each for each in mask.values() if isinstance(each, Tensor) and each.ndim == 4), None)
-    if isinstance(mask, Tensor) and (mask.ndim == 2 or (mask.ndim == 4 and is_fixed)):
-        mask, columns = mask.to(ids.device), slots.clamp(max=mask.shape[-1] - 1)
-        is_real = mask[:, columns].bool() if mask.ndim == 2 else is_seen(mask[:, 0, slots - past, columns])
-        ids, positions = ids.where(is_real, 0), positions.where(is_real, PADDING)
-    elif mask is not None and not is_fixed:
+    is_callers_own = not is_fixed and mask is not None and getattr(mask, "ndim", 0) != 2
+    if is_callers_own:
         ids = torch.full_like(ids, UNMATCHED)
+    elif (is_real := _real_tokens(mask, slots, is_fixed)) is not None:
+        ids, positions = ids.where(is_real, 0), positions.where(is_real, PADDING)
     return torch.stack([ids, positions], 2)
+
+
+def first_real_tokens(model: PreTrainedModel, inputs: Inputs, past: int | Tensor, is_fixed: bool) -> Tensor | None:
+    """`[batch]`: the position of each sequence's first new token that is no padding, or else the step's end."""
+    if (given := new_tokens(model, inputs)) is None:
+        return None
+    positions = past + torch.arange(given.shape[1], device=given.device)
+    is_real = _real_tokens(own(model, inputs, "attention_mask"), positions, is_fixed)
+    return None if is_real is None else past + (is_real.cumsum(1) == 0).sum(1)
+
+
+def _real_tokens(mask: Any, positions: Tensor, is_fixed: bool) -> Tensor | None:
+    """bool `[batch, tokens]` for the new tokens, at these positions. In a 4-D mask, a real token sees itself."""
+    if isinstance(mask, dict):  # One for each kind of layer.
+        mask = next((each for each in mask.values() if isinstance(each, Tensor) and each.ndim == 4), None)
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or mask.shape[-1] < len(positions):
+        return None
+    mask, queries = mask.to(positions.device), torch.arange(len(positions), device=positions.device)
+    columns = positions.clamp(max=mask.shape[-1] - 1) if is_fixed else queries - len(positions)
+    if mask.ndim == 2:
+        return mask[:, columns].bool()
+    seen = mask[:, 0, queries.clamp(max=mask.shape[2] - 1), columns]
+    return seen > _BLOCKED if seen.is_floating_point() else seen.bool()
 
 
 def hashes_of(embeddings: Tensor) -> Tensor:

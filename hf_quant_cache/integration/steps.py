@@ -7,15 +7,16 @@ import torch
 
 
 @dataclass
-class Step:
+class Call:
+    cache: object  # As the model was given it.
     wants_weights: bool  # Older models do not pass `output_attentions` on to their attention function.
     why_dequantized: str | None = None
     was_warned_of: bool = False
 
 
-running: ContextVar[Step | None] = ContextVar("hf_quant_cache_step", default=None)
+running: ContextVar[Call | None] = ContextVar("hf_quant_cache_call", default=None)
 
 
-def current() -> Step | None:
+def current() -> Call | None:
     """None in compiled code, which cannot read a context variable."""
     return None if torch.compiler.is_compiling() else running.get()

@@ -28,7 +28,19 @@ from ..storage import PAGE_TOKENS
 from .allocator import QuantizedAllocator, pad_to_a_small_sector
 from .memory import SectorPool
 from .recents import Recents
-from .steps import EXTRA_COLUMNS, Layer, Step, Tally, Update, attend, from_rows, mixed_step, write_long_chunks
+from .steps import (
+    EXTRA_COLUMNS,
+    Batch,
+    Layer,
+    Requests,
+    Tally,
+    Update,
+    attend,
+    decode_step,
+    mixed_batch,
+    table_and_marks,
+    write_long_chunks,
+)
 
 ATTENTION_NAME = "hf_quant_cache_pages"
 KEPT_PREFIX_BYTES = 2**30
@@ -63,7 +75,7 @@ class QuantizedPagedCache(PagedAttentionCache):
         text_config = model.config.get_text_config()
         _check_states(model, shapes)
         self._cache_config = cache_config
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, Batch] = {}
         # The latest batch without a block table: each request's past and new tokens, and its row for each allocator.
         self._scheduled: list[tuple[tuple[int, int], list[list[int]]]] = []
         self._batch_token: object = None
@@ -176,18 +188,22 @@ class QuantizedPagedCache(PagedAttentionCache):
         """Work out once what every layer of this forward pass needs."""
         self._lent, self._tally = [], Tally()
         for kind, each in self.cache_allocators.items():
-            window = each.sliding_window or NO_WINDOW
+            window, is_reference = each.sliding_window or NO_WINDOW, "reference" in self.backend
             if batch["block_table"] is not None:
                 lengths = batch["cu_seq_lens_k"][kind].diff().long()
-                decoding = from_rows(batch["block_table"][each.index], lengths, each.parts, each.ring_blocks)
-                self._steps[kind] = Step(window, decoding, None)
+                table, marks = table_and_marks(batch["block_table"][each.index], each.parts, each.ring_blocks)
+                self._steps[kind] = Batch(
+                    window, Requests(None, marks, decode_step(table, lengths, window, is_reference))
+                )
                 continue
             rows = [request[each.index] for _, request in self._scheduled]
             width = max(map(len, rows))
             rows = [row[:-EXTRA_COLUMNS] + [-1] * (width - len(row)) + row[-EXTRA_COLUMNS:] for row in rows]
             table = torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)
             spans = [span for span, _ in self._scheduled]
-            self._steps[kind] = mixed_step(from_rows(table, 0, each.parts, each.ring_blocks), spans, window)
+            self._steps[kind] = mixed_batch(
+                *table_and_marks(table, each.parts, each.ring_blocks), spans, window, is_reference
+            )
 
     def end_step(self) -> int:
         """Stores what later layers have borrowed, and returns the calls of the fused kernel."""

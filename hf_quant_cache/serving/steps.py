@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,33 +12,25 @@ from torch.nn.functional import scaled_dot_product_attention
 from .. import ops
 from ..ops import Context, Exact, Scoring, Store
 from ..ops.arguments import NO_WINDOW, Pair
-from ..storage import SHORT_STEP
-from ..storage.fixed import round_trip
+from ..storage import Step, plan_step
+from ..storage.step import round_trip
 
 # A request's row is its blocks, then -1, and last its `recent_from` and its slot in `Recents`.
 EXTRA_COLUMNS = 2
 
 
-class Sequences(NamedTuple):
-    """Some requests, the same for all layers of one kind."""
+class Requests(NamedTuple):
+    """Some requests that take one step, the same for all layers of a kind."""
 
-    block_table: Tensor  # Of our pages.
+    tokens: slice | Tensor | None  # Theirs among the batch's: a chunk's, int64 [requests] if they decode, or all.
     marks: Tensor  # See `Exact`.
-    lengths: int | Tensor  # After the step.
+    step: Step
 
 
-class Chunk(NamedTuple):
-    """Several new tokens of one request."""
-
-    tokens: slice  # Among the batch's.
-    request: Sequences
-
-
-class Step(NamedTuple):
+class Batch(NamedTuple):
     window: int
-    decoding: Sequences | None  # The requests with one new token.
-    decoding_tokens: Tensor | None  # int64 [those requests]. None: all the batch's.
-    chunks: Sequence[Chunk] = ()
+    decoding: Requests | None  # Those with one new token.
+    chunks: Sequence[Requests] = ()  # One each.
 
 
 class Layer(NamedTuple):
@@ -46,45 +38,41 @@ class Layer(NamedTuple):
     firsts: Tensor | None
     recents: Tensor | None
 
-    def context(self, sequences: Sequences, window: int) -> Context:
-        exact = (
-            None if self.firsts is None or self.recents is None else Exact(self.firsts, self.recents, sequences.marks)
-        )
-        table, lengths = sequences.block_table, sequences.lengths
-        # Columns only bound the positions here, but the reference backend builds them all.
-        columns = (
-            lengths
-            if isinstance(lengths, int)
-            else int(lengths.max())
-            if self.store.backend == "reference"
-            else NO_WINDOW - 1
-        )
-        return Context(table, lengths, window, 0, columns, exact)
+    def exact(self, requests: Requests) -> Exact | None:
+        return None if self.firsts is None or self.recents is None else Exact(self.firsts, self.recents, requests.marks)
 
 
-def from_rows(rows: Tensor, lengths: int | Tensor, parts: int, ring_blocks: int | None) -> Sequences:
+def table_and_marks(rows: Tensor, parts: int, ring_blocks: int | None) -> tuple[Tensor, Tensor]:
     """Nothing is read on the host, so a CUDA graph can replay this."""
     blocks = rows[:, :-EXTRA_COLUMNS][:, :ring_blocks]
     pages = blocks[:, :, None] * parts + torch.arange(parts, dtype=torch.int32, device=rows.device)
-    marks = torch.stack([torch.zeros_like(rows[:, 0]), rows[:, -2], rows[:, 0], rows[:, -1]], 1)
-    return Sequences(pages.flatten(1), marks, lengths)
+    return pages.flatten(1), torch.stack([torch.zeros_like(rows[:, 0]), rows[:, -2], rows[:, 0], rows[:, -1]], 1)
 
 
-def mixed_step(everyone: Sequences, spans: Sequence[tuple[int, int]], window: int) -> Step:
+def decode_step(table: Tensor, lengths: Tensor, window: int, is_reference: bool) -> Step:
+    # Columns only bound the positions here, but the reference backend builds them all.
+    return plan_step(Context(table, lengths, window, 0, int(lengths.max()) if is_reference else NO_WINDOW - 1), 1)
+
+
+def mixed_batch(
+    table: Tensor, marks: Tensor, spans: Sequence[tuple[int, int]], window: int, is_reference: bool
+) -> Batch:
     """`spans` has each request's past and new tokens. The batch holds the new ones in a row, and then padding."""
     starts = list(accumulate((new for _, new in spans), initial=0))
     chunks = [
-        Chunk(
-            slice(start, start + new), Sequences(everyone.block_table[row, None], everyone.marks[row, None], past + new)
+        Requests(
+            slice(start, start + new),
+            marks[row, None],
+            plan_step(Context(table[row, None], past + new, window, 0, past + new), new),
         )
         for row, (start, (past, new)) in enumerate(zip(starts, spans, strict=False))
         if new > 1
     ]
     decoding = [(row, starts[row], past + 1) for row, (past, new) in enumerate(spans) if new == 1]
     if not decoding:
-        return Step(window, None, None, chunks)
-    rows, tokens, lengths = torch.tensor(decoding).T.contiguous().to(everyone.marks.device, non_blocking=True)
-    return Step(window, Sequences(everyone.block_table[rows], everyone.marks[rows], lengths), tokens, chunks)
+        return Batch(window, None, chunks)
+    rows, tokens, lengths = torch.tensor(decoding).T.contiguous().to(marks.device, non_blocking=True)
+    return Batch(window, Requests(tokens, marks[rows], decode_step(table[rows], lengths, window, is_reference)), chunks)
 
 
 @dataclass
@@ -100,7 +88,7 @@ class Update(NamedTuple):
     """A layer's new keys and values `[1, heads, tokens, dim]`, and where they belong."""
 
     layer: Layer
-    step: Step
+    batch: Batch
     states: Pair
     rounds: bool  # Whether a long chunk sees its own tokens quantized, as compressed-tensors' hook would show them.
     tally: Tally
@@ -111,54 +99,53 @@ def attend(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Ten
 
     With `writes` the kernel first stores all new tokens but the long chunks, which `write_long_chunks` does.
     """
-    step, (keys, values) = update.step, update.states
+    (window, decoding, chunks), (keys, values) = update.batch, update.states
     update.tally.attended_updates += writes
-    if step.decoding is not None and step.decoding_tokens is None:
-        return _decode(update, query, scoring, writes)
+    if decoding is not None and decoding.tokens is None:
+        return _decode(update, decoding, query, scoring, writes)
     output = query.new_zeros(1, query.shape[2], query.shape[1], values.shape[3])
-    for tokens, request in step.chunks:
-        own = update._replace(states=(keys[:, :, tokens], values[:, :, tokens]))
-        output[:, tokens] = _prefill(own, request, query[:, :, tokens], scoring, writes)
-    if (chosen := step.decoding_tokens) is not None:
-        own = update._replace(states=(keys[:, :, chosen], values[:, :, chosen]))
-        output[:, chosen] = _decode(own, query[:, :, chosen], scoring, writes)
+    for requests in (*chunks, *filter(None, [decoding])):
+        tokens: Any = requests.tokens
+        own, rows = update._replace(states=(keys[:, :, tokens], values[:, :, tokens])), query[:, :, tokens]
+        if requests is decoding:
+            output[:, tokens] = _decode(own, requests, rows, scoring, writes)
+        else:
+            output[:, tokens] = _prefill(own, requests, rows, scoring._replace(causal_window=window), writes)
     return output
 
 
 def write_long_chunks(update: Update) -> None:
     """Only after their last reader: this overwrites recent tokens, and may lap a ring."""
-    layer, step, (keys, values) = update[:3]
-    for tokens, request in step.chunks:
-        if (count := tokens.stop - tokens.start) > SHORT_STEP:
-            ops.write(layer.store, _chunk_context(update, request, count), keys[:, :, tokens], values[:, :, tokens])
+    layer, batch, (keys, values) = update[:3]
+    for chunk in batch.chunks:
+        if chunk.step.is_long:
+            context = chunk.step.written._replace(exact=layer.exact(chunk))
+            ops.write(layer.store, context, keys[:, :, chunk.tokens], values[:, :, chunk.tokens])
 
 
-def _decode(update: Update, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
-    layer, step, (keys, values) = update[:3]
-    assert step.decoding is not None
-    context = layer.context(step.decoding, step.window)
-    new = (keys.transpose(0, 2), values.transpose(0, 2)) if writes else None
-    return _fused(update, context, query.transpose(0, 2), scoring, new=new).transpose(0, 1)
+def _decode(update: Update, requests: Requests, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
+    new = (update.states[0].transpose(0, 2), update.states[1].transpose(0, 2)) if writes else None
+    return _fused(update, requests, query.transpose(0, 2), scoring, new=new).transpose(0, 1)
 
 
-def _prefill(update: Update, request: Sequences, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
-    store, window, tokens = update.layer.store, update.step.window, query.shape[2]
-    context, scoring = _chunk_context(update, request, tokens), scoring._replace(causal_window=window)
-    if tokens <= SHORT_STEP:
-        return _fused(update, context, query, scoring, new=update.states if writes else None)
-    own, past = round_trip(store, *update.states) if update.rounds else update.states, context.length - tokens
-    is_plain = not past and tokens <= window and not scoring.softcap and scoring.sinks is None
-    if is_plain and (query.is_cpu or query.dtype != torch.float32):  # There, torch has a kernel for grouped heads.
+def _prefill(update: Update, chunk: Requests, query: Tensor, scoring: Scoring, writes: bool) -> Tensor:
+    step = chunk.step
+    if not step.is_long:
+        return _fused(update, chunk, query, scoring, new=update.states if writes else None)
+    own = round_trip(update.layer.store, *update.states) if update.rounds else update.states
+    is_plain = not step.read.length and step.tokens <= scoring.causal_window and not scoring.softcap
+    if is_plain and scoring.sinks is None and (query.is_cpu or query.dtype != torch.float32):  # torch has a kernel.
         output = scaled_dot_product_attention(query, *own, is_causal=True, scale=scoring.scale, enable_gqa=True)
         return output.transpose(1, 2)
-    return _fused(update, context._replace(length=past, window=window - 1), query, scoring, own=own)
+    return _fused(update, chunk, query, scoring, own=own)
 
 
-def _fused(update: Update, context: Context, query: Tensor, scoring: Scoring, **tokens: Pair | None) -> Tensor:
+def _fused(update: Update, requests: Requests, query: Tensor, scoring: Scoring, **tokens: Any) -> Tensor:
+    step = requests.step
+    assert step.launches is not None
     # As in `generate`, the first chunk of a prompt does not count: it reads no codes.
-    update.tally.fused_calls += isinstance(context.length, Tensor) or context.length > 0
-    return ops.attend(update.layer.store, context, query, scoring, **tokens)
-
-
-def _chunk_context(update: Update, request: Sequences, tokens: int) -> Context:
-    return update.layer.context(request, min(update.step.window - 1 + tokens, NO_WINDOW))
+    update.tally.fused_calls += isinstance(step.read.length, Tensor) or step.read.length > 0
+    output = step.launches.attend(update.layer.store, update.layer.exact(requests), query, scoring, **tokens)
+    if isinstance(output, str):
+        raise ValueError(f"This model's attention cannot be paged. {output}")
+    return output

@@ -1,121 +1,200 @@
 """Sequences that take all their pages at once, for `torch.compile` and CUDA graphs."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .. import ops
 from ..ops import Exact, Store
-from ..ops.arguments import Pair
-from .pool import NO_PAGE, BlockTable
-from .sequences import CROP_ROOM, PAGE_TOKENS, Sequences
+from .policy import CROP_ROOM, PAGE_TOKENS, Policy, pages_for
+from .sequences import Sequences
+from .step import plan_step
+from .table import NO_PAGE, BlockTable
+
+INTERRUPTED = "A compiled step on this cache was interrupted between two layers. Call `reset()`."
+_FULL = "The cache is full: a compiled or captured step does not fit its max_cache_len."
 
 
 class FixedSequences(Sequences):
     """No tensor moves while the batch keeps its size, and a step needs no bookkeeping on the host.
 
-    So every page that a step could write is private beforehand. Under a window, the block table is a ring that wraps.
+    So every page that a step could write is private beforehand. A compiler can trace the making of these, and steps.
     """
 
-    counter: Tensor  # int64 [], the length as a graph sees it. Past the limit, steps count and write nothing.
-
-    def __init__(self, source: Sequences, limit: int) -> None:
-        """A copy of `source` with room for `limit` tokens. A compiler can trace this."""
+    def __init__(self, policy: Policy, shifts: Sequence[int], device: torch.device) -> None:
+        super().__init__(policy, shifts, device)
+        self.limit, self.step, self.is_step_in_graph, self.has_run_in_graph = policy.limit or 0, None, False, False
+        self.was_captured = False  # By the caller's own CUDA graph, which cannot follow a tensor that moves.
+        self._is_empty = True  # A graph that read the length would be compiled again for each.
+        self.wraps = policy.fixed_pages * PAGE_TOKENS < self.limit
         with torch.inference_mode(False):
-            super().__init__(source.store, source.batch, source.window)
-            self.limit, self.has_run_in_graph = limit, False
-            self.counter = self.table.tensor.new_zeros((), dtype=torch.int64)
-            self._allocate_pages()
-        self.copy_from(source)
+            # int64 [], the length as graphs see it: when the latest step began, and when one was last finished.
+            self.begun, self.finished = (torch.zeros((), dtype=torch.int64, device=device) for _ in range(2))
+        self._list_own_pages()
 
-    def copy_from(self, source: Sequences) -> None:
-        """Take the tokens of as many sequences of the same layout."""
-        batch, entries = self.table.tensor.shape
-        device = self.counter.device
-        self.table.tensor.copy_(torch.arange(batch * entries, device=device).view(batch, entries))
-        self.table = BlockTable(self.table.tensor)
-        self.firsts, self.recent_from, self.length = source.firsts, source.recent_from, source.length
-        self.oldest = source.oldest
-        self.counter.fill_(source.length)
-        if source.exact is not None:
-            self._set_exact(source.exact)
-        stop = -(-source.length // PAGE_TOKENS)
-        if source.length > source.oldest:
-            pages = torch.arange(max(source.oldest // PAGE_TOKENS, stop - entries), stop, device=device)
-            held = source.store.pages[source.table.tensor[:, pages % source.table.tensor.shape[1]]]
-            self.store.pages.view(batch, entries, *held.shape[2:])[:, pages % entries] = held
-        self.advance(0)
+    @classmethod
+    def copy_of(cls, source: Sequences) -> Self:
+        fixed = cls(source.policy, source.shifts, source.device)
+        fixed.length, fixed.oldest, fixed.recorded_from = source.length, source.oldest, source.recorded_from
+        fixed.exact.firsts, fixed.exact.recent_from = source.exact.firsts, source.exact.recent_from
+        fixed.exact.marks.copy_(source.exact.marks)
+        table, width = source.table.tensor, source.policy.fixed_pages
+        count = min(width, table.shape[1])
+        stops = torch.tensor([[pages_for(slots)] for slots in source.slots(source.length)], device=source.device)
+        pages = stops - count + torch.arange(count, device=source.device)  # [batch, count], each sequence's newest.
+        sources = table.gather(1, pages % table.shape[1]).clamp(min=0).flatten()
+        targets = fixed.table.tensor.gather(1, pages % width).flatten()
+        for layer, exact in source.exact.layers.items():
+            fixed.add_layer(layer, store := source.pool.stores[layer])
+            if len(store.pages):
+                fixed.pool.stores[layer].pages[targets] = store.pages[sources]
+            for own, other in zip((fixed.exact.layers[layer] or ())[:2], (exact or ())[:2], strict=True):
+                own.copy_(other)
+        fixed._tell_the_device()
+        return fixed
 
-    def is_like(self, other: Sequences) -> bool:
-        ours, theirs = self.store, other.store
-        return ours.layout is theirs.layout and ours.pages.device == theirs.pages.device and self.batch == other.batch
+    def share(self) -> None:
+        """Sharing the pool would make it grow, and so move under a graph. Forks get copies."""
+
+    def begin(self, tokens: int, can_undo: bool = False, in_graph: bool = False) -> None:
+        if not in_graph:
+            self.catch_up()
+            if self.wraps and (self.length + tokens > self._writable_until):
+                self._keep_readers()
+            super().begin(tokens, can_undo)
+            self._tell_the_device()
+            if tokens <= CROP_ROOM:  # Such a step's pages are not restored.
+                self.oldest_before_step = self.oldest
+            return
+        self.close()
+        torch._assert_async(self.begun == self.finished, INTERRUPTED)
+        torch._assert_async(self.begun + tokens <= self.limit, _FULL)
+        is_first, self._is_empty = self._is_empty, False
+        context = self.context(self.begun.add_(tokens), self.policy.window, 0, self.limit)
+        self.step, self.waiting = plan_step(context, tokens, is_first), set(self.exact.layers)
+        self.has_run_in_graph = self.is_step_in_graph = True
+        self.was_captured |= not torch.compiler.is_compiling()
+
+    def close(self) -> None:
+        if self.is_step_in_graph:
+            self.finished.copy_(self.begun)
+            self.is_step_in_graph = False
+        super().close()
+
+    @contextmanager
+    def opened(self, layer: int, writes: bool = False) -> Iterator[tuple[Store, Exact | None]]:
+        yield self.pool.stores[layer], self.exact.layers[layer]
+
+    def length_on_device(self, layer: int) -> Tensor:
+        return self.begun - self.step.tokens if self.step is not None and layer in self.waiting else self.begun.clone()
 
     def catch_up(self) -> None:
         """Learn how far graphs have come."""
-        if self.has_run_in_graph:
-            self.length = int(self.counter)
-            self.firsts = self.firsts if self.exact is None else self.exact.marks[:, 0].tolist()
-            self.advance(0)
+        if not self.has_run_in_graph:
+            return
+        begun, finished = torch.stack([self.begun, self.finished]).tolist()
+        if begun != finished and not self.is_step_in_graph:
+            raise ValueError(INTERRUPTED if begun <= self.limit else f"{_FULL} Call `reset()`.")
+        if begun != self.length:
+            self.length, self.serial, self.exact.firsts = begun, self.serial + 1, self.exact.marks[:, 0].tolist()
+            self._forget_lapped()
 
-    def is_ready_for(self, tokens: int) -> bool:
-        return not self.has_run_in_graph and self.length + tokens <= self.limit
+    def take_back_graph(self) -> bool:
+        """The recent tokens are then read from their codes. Returns whether the window is whole."""
+        self.step, self.waiting, self.is_step_in_graph = None, set(), False
+        finished = int(self.finished)
+        self.finished.copy_(self.begun)
+        self.catch_up()
+        oldest = self.oldest
+        self.crop(finished)
+        return self.policy.first_seen(finished) >= oldest
 
-    def reserve(self, tokens: int, keep_from: int | None = None) -> None:
+    def reserve(self, tokens: int) -> None:
         """It has all its pages."""
+        self._writable_until = min(
+            shift + pages_for(slots) * PAGE_TOKENS
+            for shift, slots in zip(self.shifts, self.slots(self.length + tokens), strict=True)
+        )
 
-    def advance(self, tokens: int) -> None:
-        self.length += tokens
-        self.oldest = max(self.oldest, (-(-self.length // PAGE_TOKENS) - self.table.tensor.shape[1]) * PAGE_TOKENS)
+    def skip_padding(self, firsts: Sequence[int] | Tensor) -> None:
+        if not (isinstance(firsts, Tensor) and torch.compiler.is_compiling()):
+            return super().skip_padding(firsts)
+        shifts, old = 0 if self._shifts is None else self._shifts, self.exact.marks[:, 0]
+        end = self.begun - shifts
+        old.copy_(old.where(old < end, (firsts.to(old.device) - shifts).maximum(end)))  # The host learns it later.
 
-    def crop(self, length: int) -> None:
-        super().crop(length)
-        self.counter.fill_(length)
+    def shift(self, shifts: Sequence[int]) -> None:
+        old = vars(self).get("_shifts")
+        super().shift(shifts)
+        if old is not None and len(old) == len(shifts):
+            self._shifts = old.zero_() if self._shifts is None else old.copy_(self._shifts)
 
-    @torch.inference_mode(False)
-    def fork(self) -> Self:
-        """Sharing the pool would make it grow, and so move under a captured graph."""
-        return copy.deepcopy(self)
+    def empty(self) -> None:
+        """Whatever a graph has left."""
+        self.pending, self.waiting = {}, set()
+        self.crop(0)
+        self.exact.marks[:, :2] = 0
+        self.has_run_in_graph = self.was_captured
+
+    def select(self, rows: Sequence[int]) -> None:
+        self._change()
+        self.exact.select(rows, in_place=len(rows) == self.batch)
+        self._take_rows(rows)
+
+    def release(self) -> None:
+        self._change()
+
+    def tensors(self, layers: Sequence[int] | None = None) -> list[Tensor]:
+        return [*super().tensors(layers), self.begun, self.finished]
+
+    def copy_before_writing(self, layer: int) -> tuple[Store | None, Exact | None]:
+        store = self.pool.stores[layer]
+        return store._replace(pages=store.pages.clone()) if self.wraps else None, super().copy_before_writing(layer)[1]
 
     def _take_rows(self, rows: Sequence[int]) -> None:
-        entries, old_pages = self.table.entries[list(rows)], self.store.pages
-        if not self.wraps or not self.length:
-            entries[:, -(-self.length // PAGE_TOKENS) :] = NO_PAGE  # Nothing in them is worth a copy.
-        if len(entries) != len(self.table.entries):
-            held = torch.tensor(entries.clip(min=0).ravel(), device=old_pages.device)
-            self._allocate_pages()
-            torch.index_select(old_pages, 0, held, out=self.store.pages)
-        else:
-            writable = slice(0 if self.wraps else self.length // PAGE_TOKENS, None)
-            entries = self.pool.make_private(entries, writable, [], entries)
-            self.table.tensor.copy_(torch.from_numpy(entries))
-            self.table.entries = entries
-
-    def _set_exact(self, exact: Exact) -> None:
-        assert self.exact is not None
-        if exact.marks.shape != self.exact.marks.shape:
+        entries = self.table.entries[list(rows)]
+        self.shift([self.shifts[row] for row in rows])
+        if entries.shape != self.table.entries.shape:
+            index = torch.from_numpy(entries.ravel()).to(self.device)
             with torch.inference_mode(False):
-                self.exact = Exact(*(torch.empty_like(tensor) for tensor in exact))
-        for old, new in zip(self.exact, exact, strict=True):
-            old.copy_(new)
+                self.pool.stores = {n: each._replace(pages=each.pages[index]) for n, each in self.pool.stores.items()}
+            self._list_own_pages()
+        else:
+            pages, slots = np.arange(entries.shape[1]), self._slots(self.length)
+            if not self.wraps or not self.length:
+                entries[pages >= pages_for(slots)] = NO_PAGE  # Nothing in them is worth a copy.
+            self.pool.references = np.bincount(entries[entries != NO_PAGE], minlength=self.pool.capacity)
+            self.table.entries = self._made_private(entries, (pages >= slots // PAGE_TOKENS) | self.wraps)
+            self.table.upload(in_place=True)
+        self._tell_the_device()
 
-    def _allocate_pages(self) -> None:
-        entries = -(-self.limit // self.store.layout.page_tokens)
-        if self.window is not None:
-            entries = min(entries, -(-(self.window + CROP_ROOM) // PAGE_TOKENS) + 1)
-        self.wraps = entries * self.store.layout.page_tokens < self.limit
-        self.pool.store = self.store._replace(pages=self.pool.allocate(self.batch * entries))
+    def _backup(self, tokens: int) -> Callable[[], None]:
+        restore_recents, laps = super()._backup(tokens), self.wraps and tokens > CROP_ROOM and self.length
+        pages = {layer: store.pages.clone() for layer, store in self.pool.stores.items()} if laps else {}
+
+        def restore() -> None:
+            restore_recents()
+            for layer in pages.keys() & self.pool.stores.keys():
+                self.pool.stores[layer].pages.copy_(pages[layer])
+
+        return restore
+
+    def _list_own_pages(self) -> None:
+        self.pool.capacity = self.batch * self.policy.fixed_pages
         with torch.inference_mode(False):
-            in_order = torch.arange(self.batch * entries, dtype=torch.int32, device=self.counter.device)
-            self.table = BlockTable(in_order.view(self.batch, entries))
+            pages = torch.arange(self.pool.capacity, dtype=torch.int32, device=self.device)
+            self.table = BlockTable(pages.view(self.batch, -1), first=None)
 
+    def _tell_the_device(self) -> None:
+        self._is_empty = not self.length
+        self._forget_lapped()
+        self.begun.fill_(self.length)
+        self.finished.fill_(self.length)
 
-def round_trip(like: Store, keys: Tensor, values: Tensor) -> Pair:
-    """The states, as they would read from pages like those of `like`."""
-    batch, _, tokens, _ = keys.shape
-    scratch = FixedSequences(Sequences(like, batch, None), max(tokens, 1))
-    context = scratch.context(tokens, tokens, 0, tokens)
-    ops.write(scratch.store, context, keys, values)
-    return ops.read(scratch.store, context)
+    def _forget_lapped(self) -> None:
+        for shift, slots in zip(self.shifts, self.slots(self.length), strict=True) if self.wraps else ():
+            if (lapped := pages_for(slots) - self.policy.fixed_pages) > 0:
+                self.oldest = max(self.oldest, shift + lapped * PAGE_TOKENS)

@@ -1,15 +1,9 @@
-"""One layer's pages, and who refers to them.
-
-A page's reference count is the number of entries that name it in the block tables that are alive. It is counted when
-it is needed rather than kept, so no page can leak or be freed twice.
-"""
+"""The pages of all layers of one kind. A page's number means the same tokens in each of them."""
 
 import threading
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,116 +11,140 @@ from torch import Tensor
 
 from ..ops import Store
 from ..ops.allocation import empty_pages
-
-NO_PAGE = -1
-
-
-class BlockTable:
-    """Which page holds each sequence's `first`-th and later ones. A change makes a new table: readers keep the old."""
-
-    def __init__(self, tensor: Tensor, first: int = 0) -> None:
-        self.tensor, self.first = tensor, first  # As `Context.block_table` wants it: a ring.
-
-    @cached_property
-    def entries(self) -> np.ndarray:
-        """int32 `[batch, pages]`, on the host and in order."""
-        return np.roll(self.tensor.cpu().numpy(), -self.first, 1)
-
-    def fill(self, entries: np.ndarray, device: torch.device) -> "BlockTable":
-        ring = np.roll(entries, self.first, 1) if self.first else entries
-        self.entries, self.tensor = (
-            entries,
-            torch.tensor(ring, dtype=torch.int32, device="cpu").to(device, non_blocking=True),
-        )
-        return self
+from .table import NO_PAGE, BlockTable
 
 
 class Pool:
-    """It grows and shrinks with the pages in use. Forks share one, and take `lock` to change it."""
+    """It grows and shrinks with the pages in use. Forks share one, so hold `lock` to use or change it.
 
-    holders = 0
+    Each layer's `Store` names the format of its pages. Nothing else remembers that, so it can be changed in use.
+    """
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self) -> None:
+        self.stores: dict[int, Store] = {}
+        self.capacity = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"store": self.store}  # Those who are copied with it sign up again.
+        return {"stores": self.stores, "capacity": self.capacity}  # The tables that are copied with it sign up again.
+
+    # These are made late, so that a compiler can trace the constructor.
 
     @cached_property
     def lock(self) -> threading.Lock:
         return threading.Lock()
 
     @cached_property
-    def tables(self) -> WeakSet[BlockTable]:
-        return WeakSet()
+    def references(self) -> np.ndarray:
+        """For each page, how many entries of the `tables` name it."""
+        return np.zeros(self.capacity, np.int32)
 
-    def new_table(self, entries: np.ndarray, first: int) -> BlockTable:
-        table = BlockTable(self.store.pages, first).fill(entries, self.store.pages.device)
+    @cached_property
+    def tables(self) -> set[BlockTable]:
+        return set()
+
+    @cached_property
+    def _abandoned(self) -> list[BlockTable]:
+        return []
+
+    def add_layer(self, layer: int, like: Store) -> None:
+        self.stores[layer] = like._replace(pages=_allocate(like, self.capacity))
+
+    # The books.
+
+    def assign(self, table: BlockTable, entries: np.ndarray, first: int) -> None:
+        """The table names these pages, in order from its `first`, and no others."""
+        self.release(table)
+        table.set(entries, first)
+        self.retain(table)
+
+    def retain(self, table: BlockTable) -> None:
         self.tables.add(table)
-        return table
+        np.add.at(self.references, table.entries[table.entries != NO_PAGE], np.int32(1))
 
-    def references(self, tables: Iterable[np.ndarray]) -> np.ndarray:
-        """For each page, how many of the entries name it."""
-        entries = np.concatenate([np.empty(0, np.int32), *(table.ravel() for table in tables)])
-        return np.bincount(entries[entries != NO_PAGE], minlength=len(self.store.pages))
+    def release(self, table: BlockTable) -> None:
+        if table in self.tables:
+            self.tables.remove(table)
+            np.subtract.at(self.references, table.entries[table.entries != NO_PAGE], np.int32(1))
 
-    def make_private(
-        self, entries: np.ndarray, columns: slice, others: list[np.ndarray], kept: np.ndarray
-    ) -> np.ndarray:
-        """`entries`, where each of the `columns` names a page that nobody else does: a new one, or a copy.
+    def abandon(self, table: BlockTable) -> None:
+        """For a cache that was dropped. That can happen anywhere, so a pool in use sees to it at its next change."""
+        self._abandoned.append(table)
+        if self.lock.acquire(blocking=False):
+            try:
+                self.fit()
+            finally:
+                self.lock.release()
 
-        `others` are the entries of everyone else. The pages in `kept` are not handed out.
-        """
-        is_wanted = self.lacks_own_page(entries, columns, others)
-        sources = entries[:, columns][is_wanted]
-        targets = np.flatnonzero(self.references([entries, kept, *others]) == 0)[: len(sources)]
-        if (is_copied := sources != NO_PAGE).any():
-            pages = self.store.pages
-            source, target = torch.tensor(np.stack([sources, targets])[:, is_copied], device=pages.device)
-            pages.index_copy_(0, target, pages.index_select(0, source))
-        entries = entries.copy()
-        entries[:, columns][is_wanted] = targets
-        return entries
+    def free_pages(self, count: int) -> np.ndarray:
+        """After `fit(count)`."""
+        return np.flatnonzero(self.references == 0)[:count].astype(np.int32)
 
-    def lacks_own_page(self, entries: np.ndarray, columns: slice, others: list[np.ndarray]) -> np.ndarray:
-        """bool `[batch, columns]`. Of rows that share a page with each other alone, the first keeps it."""
-        pages = entries[:, columns]
-        if pages.max(initial=NO_PAGE) == NO_PAGE:  # As for each new page in decoding.
-            return pages == NO_PAGE
-        is_first = np.zeros(pages.size, bool)
-        is_first[np.unique(pages, return_index=True)[1]] = True
-        is_shared = np.append(self.references(others) > 0, True)  # The last one answers for NO_PAGE.
-        return is_shared[pages] | ~is_first.reshape(pages.shape)
+    # The bytes.
 
     def fit(self, more: int = 0) -> None:
-        """Have room for `more` pages and little else. This may move and renumber all pages; on failure it does not."""
-        tables = list(self.tables)
-        used = np.flatnonzero(self.references(table.entries for table in tables))
-        old, needed = self.store.pages, len(used) + more
+        """Have room for `more` pages and little else. This may renumber pages. If memory runs out, none has changed."""
+        while self._abandoned:
+            self.release(self._abandoned.pop())
+        needed = int(np.count_nonzero(self.references)) + more
         # Doubling would erase the saving; a sixteenth still copies each token only 16 times on average.
-        if needed <= len(old) <= needed + needed * 3 // 32:
+        capacity = needed + needed // 16
+        if needed > self.capacity:
+            self._resize(capacity)
+            self.references, self.capacity = np.pad(self.references, (0, capacity - self.capacity)), capacity
+        elif self.capacity > needed + needed * 3 // 32 and self.tables:
+            with suppress(torch.OutOfMemoryError):  # The copies need room too. Without it, the spare pages stay.
+                self._pack(capacity)
+                self._resize(capacity)
+
+    def copy(self, sources: np.ndarray, targets: np.ndarray, origin: "Pool | None" = None) -> None:
+        """In every layer, from these pages or from those of `origin`."""
+        if not len(sources):
             return
-        pages = self.allocate(needed + needed // 16)
-        torch.index_select(old, 0, torch.tensor(used, device=old.device), out=pages[: len(used)])
-        numbers = np.full(len(old) + 1, NO_PAGE, np.int32)
-        numbers[used] = np.arange(len(used))
-        renumbered = [vars(BlockTable(old, table.first).fill(numbers[table.entries], old.device)) for table in tables]
-        self.store = self.store._replace(pages=pages)
-        for table, fields in zip(tables, renumbered, strict=True):
-            vars(table).update(fields)
+        indices = _Indices(np.stack([sources, targets]))
+        for layer, store in self.stores.items():
+            old, new = (store if origin is None else origin.stores[layer]).pages, store.pages
+            new.index_copy_(0, indices[new.device][1], old.index_select(0, indices[old.device][0]).to(new.device))
 
-    def shrink(self) -> None:
-        with suppress(torch.OutOfMemoryError):  # The copy needs room too. Without it, the spare pages stay.
-            self.fit()
+    def _pack(self, capacity: int) -> None:
+        """Move the pages past `capacity` into the gaps before it."""
+        sources = capacity + np.flatnonzero(self.references[capacity:])
+        targets = self.free_pages(len(sources))
+        self.copy(sources, targets)
+        numbers = np.append(np.arange(self.capacity, dtype=np.int32), np.int32(NO_PAGE))
+        numbers[sources], self.references[targets] = targets, self.references[sources]
+        for table in self.tables if len(sources) else ():
+            if table.entries.max(initial=NO_PAGE) >= capacity:
+                table.entries = numbers[table.entries]
+                table.upload(in_place=True)  # A step in another thread may have planned with it.
+        self.references, self.capacity = self.references[:capacity].copy(), capacity
 
-    def allocate(self, count: int) -> Tensor:
-        layout, device = self.store.layout, self.store.pages.device
-        try:
-            with torch.inference_mode(False):  # The cache may be used outside of it later.
-                return empty_pages(layout, count, device)
-        except RuntimeError as error:  # On a CPU it has no class of its own.
-            size = count * layout.heads * layout.page_bytes / 2**20
-            raise torch.OutOfMemoryError(
-                f"There is no memory on {device} for {size:,.0f} MiB of the KV cache's pages. "
-                "Use fewer bits, a shorter context or a smaller batch."
-            ) from error
+    def _resize(self, capacity: int) -> None:
+        """One layer at a time, so that only one is held twice."""
+        kept = min(capacity, self.capacity)
+        for layer, store in self.stores.items():
+            pages = _allocate(store, capacity)
+            pages[:kept] = store.pages[:kept]
+            self.stores[layer] = store._replace(pages=pages)
+
+
+class _Indices(dict[torch.device, Tensor]):
+    """One upload for all the layers on a device."""
+
+    def __init__(self, numbers: np.ndarray) -> None:
+        self._numbers = torch.from_numpy(numbers.astype(np.int64))
+
+    def __missing__(self, device: torch.device) -> Tensor:
+        return self.setdefault(device, self._numbers.to(device, non_blocking=True))
+
+
+def _allocate(like: Store, count: int) -> Tensor:
+    layout, device = like.layout, like.pages.device
+    try:
+        with torch.inference_mode(False):  # The cache may be used outside of it later.
+            return empty_pages(layout, count, device)
+    except RuntimeError as error:  # On a CPU it has no class of its own.
+        size = count * layout.heads * layout.page_bytes / 2**20
+        raise torch.OutOfMemoryError(
+            f"There is no memory on {device} for {size:,.0f} MiB of the KV cache's pages. "
+            "Use fewer bits, a shorter context or a smaller batch."
+        ) from error

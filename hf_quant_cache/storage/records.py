@@ -1,4 +1,4 @@
-"""All that sequences hold of their keys, or of their values, in a shape that does not depend on pages."""
+"""All that sequences hold of one layer's keys, or of its values, in a shape that does not depend on pages."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .. import ops
+from ..ops import Store
 from ..ops.arguments import Pair
-from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS, Side
+from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS
 from ..ops.tokens import Tokens, centres_of, exact_of, live_slots, read_tokens, write_tokens
-from .sequences import PAGE_TOKENS, Sequences, window_start
+from .policy import PAGE_TOKENS, Policy, pages_for
+from .sequences import Sequences
 
 
 class Scaled(NamedTuple):
@@ -19,80 +22,119 @@ class Scaled(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The newest tokens. Centred formats have the other two parts."""
+    """The newest positions, with zeros where a sequence has no token. Centred formats have the other two parts."""
 
     tokens: Tokens
-    centres: Scaled | None = None  # A row for each page that holds any of the tokens.
-    exact: Scaled | None = None  # The positions of `exact_positions`; zero where the sequence has no such token.
+    centres: Scaled | None = None  # A row for each page that holds any of a sequence's tokens, and then zeros.
+    exact: Scaled | None = None  # The slots of `exact_slots`.
 
 
-def exact_positions(firsts: Tensor, recent_from: int) -> Tensor:
-    """`[batch, FIRST_TOKENS + RECENT_TOKENS]`, given each sequence's first position `[batch]`."""
-    recent = recent_from + torch.arange(RECENT_TOKENS, device=firsts.device)
-    return torch.cat(
-        [firsts[:, None] + torch.arange(FIRST_TOKENS, device=firsts.device), recent.expand(len(firsts), -1)], 1
-    )
+def with_room(policy: Policy, shifts: list[int], device: torch.device, origin: int, length: int) -> Sequences:
+    """Sequences without a layer, with pages of their own for the positions from `origin` to `length`."""
+    policy.check_room(length)
+    sequences = Sequences(policy, shifts, device, origin)
+    sequences.recorded_from = 0
+    sequences.reserve(length - origin)
+    sequences.length, sequences.recorded_from = length, None
+    return sequences
 
 
-def oldest_recent(sequences: Sequences) -> int:
-    return max(sequences.recent_from, sequences.length - RECENT_TOKENS)
+def exact_slots(firsts: list[int], recent_from: list[int], device: torch.device) -> Tensor:
+    """`[batch, FIRST_TOKENS + RECENT_TOKENS]`."""
+    parts = ((firsts, FIRST_TOKENS), (recent_from, RECENT_TOKENS))
+    return torch.cat([torch.tensor(starts)[:, None] + torch.arange(count) for starts, count in parts], 1).to(device)
 
 
-def read_record(sequences: Sequences, side: Side, origin: int) -> Record:
-    store, exact = sequences.store, sequences.exact
-    tokens = read_tokens(store, side, live_slots(store, sequences.context_from(origin)))
-    if exact is None:
-        return Record(tokens)
-    centres = [part[_pages(sequences, origin)].transpose(1, 2) for part in centres_of(store, side)]
-    positions = exact_positions(exact.marks[:, 0], oldest_recent(sequences))
-    is_held = ((positions >= 0) & (positions < sequences.length))[:, None, :, None]
-    rows = torch.cat([exact.firsts, exact.recents.roll(-oldest_recent(sequences), 2)], 2).where(is_held, 0)
+def read_record(sequences: Sequences, layer: int, side_index: int, origin: int) -> Record:
+    length = sequences.length_of(layer)
+    with sequences.opened(layer) as (store, exact):
+        side, slots = store.layout.sides[side_index], live_slots(store, sequences.context_between(origin, length))
+        codes, words = read_tokens(store, side, slots)
+        if any(sequences.shifts):  # Whatever page stood in for the missing tokens is someone else's.
+            codes.view(torch.int8).mul_(slots.live[:, None, :, None])
+            words = None if words is None else words * slots.live[:, None]
+        if exact is None:
+            return Record(Tokens(codes, words))
+        pages, has_page = _pages(sequences, origin, length)
+        centres = [part[pages].where(has_page[..., None, None], 0).transpose(1, 2) for part in centres_of(store, side)]
+    ends = sequences.slots(length)
+    held = exact_slots(sequences.exact.firsts, sequences.exact.oldest_recent(ends), sequences.device)
+    recents = exact.recents.take_along_dim(held[:, None, FIRST_TOKENS:, None] % RECENT_TOKENS, 2)
+    is_held = ((held >= 0) & (held < held.new_tensor(ends)[:, None]))[:, None, :, None]
+    rows = exact_of(torch.cat([exact.firsts, recents], 2).where(is_held, 0), side)
     return Record(
-        tokens, *(Scaled(codes[..., : side.width], scales[..., 0]) for codes, scales in (centres, exact_of(rows, side)))
+        Tokens(codes, words), *(Scaled(each[..., : side.width], scales[..., 0]) for each, scales in (centres, rows))
     )
 
 
-def write_record(sequences: Sequences, side: Side, record: Record) -> None:
+def write_record(sequences: Sequences, layer: int, side_index: int, record: Record) -> None:
     """The sequences already have their length, their marks and pages of their own."""
-    store, exact, origin = sequences.store, sequences.exact, sequences.length - record.tokens.codes.shape[2]
-    write_tokens(store, side, live_slots(store, sequences.context_from(origin)), record.tokens)
-    if exact is None or record.centres is None or record.exact is None:
-        return
-    padding = (0, side.padded_width - side.width)
-    centres, rows = ((pad(codes, padding), scales[..., None]) for codes, scales in (record.centres, record.exact))
-    for target, source in zip(centres_of(store, side), centres, strict=True):
-        target[_pages(sequences, origin)] = source.transpose(1, 2)
-    for firsts, recents, source in zip(exact_of(exact.firsts, side), exact_of(exact.recents, side), rows, strict=True):
-        firsts.copy_(source[:, :, :FIRST_TOKENS])
-        recents.copy_(source[:, :, FIRST_TOKENS:].roll(oldest_recent(sequences), 2))
+    length = sequences.length
+    origin = length - record.tokens.codes.shape[2]
+    with sequences.opened(layer, writes=True) as (store, exact):
+        side = store.layout.sides[side_index]
+        write_tokens(store, side, live_slots(store, sequences.context_between(origin, length)), record.tokens)
+        if exact is None or record.centres is None or record.exact is None:
+            return
+        padding, (pages, has_page) = (0, side.padded_width - side.width), _pages(sequences, origin, length)
+        centres, rows = ((pad(codes, padding), scales[..., None]) for codes, scales in (record.centres, record.exact))
+        for target, source in zip(centres_of(store, side), centres, strict=True):
+            target[pages[has_page]] = source.transpose(1, 2)[has_page]
+        held = exact_slots(
+            [0] * sequences.batch, sequences.exact.oldest_recent(sequences.slots(length)), store.pages.device
+        )
+        order = (held[:, FIRST_TOKENS:] % RECENT_TOKENS).argsort(1)[:, None, :, None]
+        for firsts, recents, source in zip(
+            exact_of(exact.firsts, side), exact_of(exact.recents, side), rows, strict=True
+        ):
+            firsts.copy_(source[:, :, :FIRST_TOKENS])
+            recents.copy_(source[:, :, FIRST_TOKENS:].take_along_dim(order, 2))
 
 
-def replaced(old: Sequences, origin: int, empty: Sequences, states: Pair, kept_sides: Iterable[int]) -> Sequences:
-    """Sequences like `empty`, with `states` in place of what `old` holds from `origin` on.
+def holding(
+    policy: Policy,
+    layer: int,
+    store: Store,
+    states: Pair,
+    old: Sequences | None,
+    origin: int,
+    kept_sides: Iterable[int],
+) -> Sequences:
+    """Sequences for one layer, with `states` in place of what `old` holds from `origin` on.
 
     The `kept_sides`, 0 for keys and 1 for values, are among those states. They keep their codes.
     """
-    tokens = states[0].shape[2]
-    if origin and not old.length - window_start(old.length, old.window) <= tokens <= old.length:
-        raise ValueError(f"A sliding layer that has seen {old.length} tokens cannot hold just these {tokens}.")
-    store = old.store._replace(pages=old.pool.allocate(0)) if kept_sides else empty.store
-    new = Sequences(store, empty.batch, old.window, old.length - tokens if origin else 0)
-    if (empty.batch, tokens) == (old.batch, old.length - origin):
-        new.skip_padding(old.firsts)
-    new.append(*states, keep_from=0)
-    for side in (store.layout.sides[index] for index in kept_sides):
-        new.mark(old.firsts, oldest_recent(old))
-        write_record(new, side, read_record(old, side, origin))
-        new.mark(old.firsts, max(oldest_recent(old), origin))  # The other side has no exact tokens before these.
+    (batch, _, tokens, _), length = states[0].shape, 0 if old is None else old.length_of(layer)
+    if origin and not length - policy.first_seen(length) <= tokens <= length:
+        raise ValueError(f"A sliding layer that has seen {length} tokens cannot hold just these {tokens}.")
+    alike = old if old is not None and (batch, tokens) == (old.batch, length - origin) else None
+    start = length - tokens if origin else 0
+    new = with_room(policy, [0] * batch if alike is None else alike.shifts, store.pages.device, start, start + tokens)
+    new.add_layer(layer, store)
+    if alike is not None:
+        new.exact.mark(list(map(max, alike.exact.firsts, new.exact.firsts)), new.exact.recent_from)
+    context = new.context_between(start, new.length)._replace(exact=new.exact.layers[layer])
+    ops.write(new.pool.stores[layer], context, *states)
+    for side in kept_sides:
+        assert alike is not None
+        recent_from = alike.exact.oldest_recent(alike.slots(length))
+        new.exact.mark(alike.exact.firsts, recent_from)
+        write_record(new, layer, side, read_record(alike, layer, side, origin))
+        # The other side has no exact tokens before these.
+        new.exact.mark(alike.exact.firsts, list(map(max, recent_from, new.slots(origin))))
     return new
 
 
-def page_count(origin: int, length: int) -> int:
-    return -(-length // PAGE_TOKENS) - origin // PAGE_TOKENS if origin < length else 0
+def page_counts(sequences: Sequences, origin: int, length: int) -> list[int]:
+    """For each sequence, of the pages that hold the positions between."""
+    ends = zip(sequences.slots(origin), sequences.slots(length), strict=True)
+    return [pages_for(end) - start // PAGE_TOKENS if start < end else 0 for start, end in ends]
 
 
-def _pages(sequences: Sequences, origin: int) -> Tensor:
-    """`[batch, pages]`."""
-    table = sequences.table.tensor
-    pages = origin // PAGE_TOKENS + torch.arange(page_count(origin, sequences.length), device=table.device)
-    return table[:, pages % table.shape[1]]
+def _pages(sequences: Sequences, origin: int, length: int) -> tuple[Tensor, Tensor]:
+    """`[batch, pages]` each: those pages, and which of them a sequence has."""
+    table, counts = sequences.table.tensor, page_counts(sequences, origin, length)
+    offsets = torch.arange(max(counts, default=0), device=table.device)
+    pages = offsets.new_tensor(sequences.slots(origin))[:, None] // PAGE_TOKENS + offsets
+    has_page = offsets < offsets.new_tensor(counts)[:, None]
+    return table.gather(1, pages % table.shape[1]).where(has_page, 0), has_page

@@ -1,10 +1,9 @@
-"""A batch of sequences of one length, in one layer's pages."""
+"""The one owner of a batch of sequences: their length, pages and exact tokens, for all the layers that are in step."""
 
-import contextlib
-import copy
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Self
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,239 +11,358 @@ from torch import Tensor
 
 from .. import ops
 from ..ops import Context, Exact, Store
-from ..ops.allocation import empty_exact, moved
-from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS, TILE
-from .pool import NO_PAGE, BlockTable, Pool
+from ..ops.allocation import moved
+from ..ops.arguments import NO_WINDOW, Pair
+from .exact import ExactTokens
+from .policy import PAGE_TOKENS, Policy, pages_for
+from .pool import Pool
+from .step import SHORT_STEP, Step, plan_step
+from .table import NO_PAGE, BlockTable, must_copy
 
-PAGE_TOKENS = 64
-SHORT_STEP = TILE  # Up to this many tokens are stored first and then read, as in decoding.
-CROP_ROOM = 96  # How far a sliding layer can be rolled back at least.
-_UNSHARED = contextlib.nullcontext()
+HOST = torch.device("cpu")
 
 
-def window_start(length: int, window: int | None) -> int:
-    """The first position that a step after `length` tokens can see."""
-    return 0 if window is None else max(length - window + 1, 0)
+class Undo(NamedTuple):
+    """What a step overwrites."""
+
+    serial: int
+    length: int
+    marks: tuple[list[int], list[int]]
+    restore: Callable[[], None]
 
 
 class Sequences:
-    """They take pages as they grow, and give them back as they are cropped or their `window` moves on."""
+    """They take pages as they grow, and give them back as they are cropped or their window moves on."""
 
-    counter: Tensor | None = None  # These two are for `FixedSequences`.
-    wraps = False
+    step: Step | None = None  # The latest, until it is closed.
+    undo: Undo | None = None
+    recorded_from: int | None = None  # While the past is recorded, the first position that must be kept.
+    repeats: list[bool] | None = None  # In the first step, which rows equal the one before.
+    is_offloaded = has_run_in_graph = False
+    _writable_until = 0  # The pages up to this position exist, and nobody else has them.
+    _finalizer: Any = None
 
-    def __init__(self, store: Store, batch: int, window: int | None, start: int = 0) -> None:
-        """Empty ones, whose first token will have the position `start`."""
-        device = store.pages.device
-        self.pool, self.window = Pool(store), window
-        self.pool.holders = 1
-        self.table = BlockTable(torch.full((batch, 1), NO_PAGE, dtype=torch.int32, device=device), start // PAGE_TOKENS)
-        self.length = self.oldest = start  # Positions before `oldest` have been forgotten.
-        self.firsts, self.recent_from = [start] * batch, start  # See `Exact`.
+    def __init__(self, policy: Policy, shifts: Sequence[int], device: torch.device, start: int = 0) -> None:
+        """Empty ones without a layer. Their first token will have the position `start`."""
+        self.policy, self.device, self.pool = policy, device, Pool()
+        self.length = self.oldest = self.oldest_before_step = start  # Positions before `oldest` have been forgotten.
+        self.shift(shifts)
+        self.exact = ExactTokens(self.slots(start), self.slots(start), device)
         with torch.inference_mode(False):
-            self.exact = empty_exact(store.layout, self._marks(device))
-        self._writable_until = 0  # The pages up to this position exist, and nobody else has them.
+            self.table = BlockTable(torch.full((len(shifts), 1), NO_PAGE, dtype=torch.int32, device=device))
+        self.serial = 0  # Counts steps and other changes.
+        self.waiting: set[int] = set()  # The layers that have yet to run the step.
+        self.pending: dict[int, Pair] = {}  # New tokens that the kernel will store as it attends, which saves a launch.
+        self.readers: list[weakref.ref[Any]] = []  # Each is asked to `keep()` its tokens before they are overwritten.
+        self.marked: set[int] = set()  # The layers whose tensors CUDA graphs know to stay where they are.
+        self.checked: dict[int, tuple[Any, ...]] = {}  # For each layer, the kind of states that is known to fit.
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        step = self.step if self.waiting else None
+        return vars(self) | {
+            "readers": [],
+            "undo": None,
+            "marked": set(),
+            "_finalizer": None,
+            "step": step and _replanned(step),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ |= state
-        self.pool.holders += 1
-        self.pool.tables.add(self.table)
-
-    def __del__(self) -> None:
-        """A fork gives its pages back at once, unless the pool is in use just now."""
-        pool = self.__dict__.pop("pool", None)
-        if pool is None or pool.holders < 2:
-            return
-        del self.table
-        if pool.lock.acquire(blocking=False):
-            pool.shrink()
-            pool.lock.release()
-        pool.holders -= 1
+        vars(self).update(state, _writable_until=0)
+        self.share()
 
     @property
     def batch(self) -> int:
-        return len(self.firsts)
+        return len(self.shifts)
 
     @property
-    def store(self) -> Store:
-        return self.pool.store
+    def layers(self) -> list[int]:
+        return list(self.exact.layers)
 
-    @property
-    def is_shared(self) -> bool:
-        return self.pool.holders > 1
+    def add_layer(self, layer: int, like: Store) -> None:
+        self.pool.add_layer(layer, like)
+        self.exact.add_layer(layer, like.layout)
 
-    def locked(self) -> AbstractContextManager[Any]:
-        """Hold this to use `store` with `table`, or to change anything: a fork in another thread may move the pages."""
-        return self.pool.lock if self.pool.holders > 1 else _UNSHARED
+    def shift(self, shifts: Sequence[int]) -> None:
+        self.shifts = list(shifts)
+        with torch.inference_mode(False):
+            self._shifts = torch.tensor(shifts, dtype=torch.int32, device=self.device) if any(shifts) else None
 
-    def context(self, length: int | Tensor, window: int, origin: int, columns: int) -> Context:
-        return Context(self.table.tensor, length, window, origin, columns, self.exact)
+    def slots(self, length: int) -> list[int]:
+        """How many each sequence fills in a batch of this length."""
+        return [max(length - shift, 0) for shift in self.shifts]
 
-    def context_from(self, origin: int) -> Context:
-        return self.context(self.length, self.length - origin, origin, self.length - origin)
+    def length_of(self, layer: int) -> int:
+        return self.length - self.step.tokens if self.step is not None and layer in self.waiting else self.length
 
-    # A step: `reserve`, then `advance`, then a write.
+    def context(self, length: int | Tensor, window: int | None, origin: int, columns: int) -> Context:
+        return Context(self.table.tensor, length, window or NO_WINDOW, origin, columns, shifts=self._shifts)
 
-    def is_ready_for(self, tokens: int) -> bool:
-        """Whether a step of so many needs no `reserve`."""
-        return self.length + tokens <= self._writable_until
+    def context_between(self, origin: int, length: int) -> Context:
+        return self.context(length, max(length - origin, 1), origin, length - origin)
 
-    def reserve(self, tokens: int, keep_from: int | None = None) -> None:
-        """Take the pages for `tokens` more. Those that the window has left go, unless they come after `keep_from`.
+    # A step. The first layer to come begins it, and it is closed when the model's call ends or anything else happens.
 
-        If memory runs out, nothing has changed.
-        """
-        if self.is_ready_for(tokens):
-            return
-        start, end = self.length, self.length + tokens
-        needed_now, needed_after = (
-            max(min(window_start(length, self.window), end if keep_from is None else keep_from) - CROP_ROOM, 0)
-            for length in (start, end)
+    def begin(self, tokens: int, can_undo: bool = False, in_graph: bool = False) -> None:
+        """If memory runs out, nothing has changed."""
+        self.close()
+        self.policy.check_room(self.length + tokens)
+        if can_undo and self.undo is None:
+            marks = self.exact.firsts, self.exact.recent_from
+            self.undo = Undo(self.serial, self.length, marks, self._backup(tokens))
+        self.readers, self.oldest_before_step = list(filter(_IS_ALIVE, self.readers)), self.oldest
+        if self.length + tokens > self._writable_until:
+            self.reserve(tokens)
+        columns, origin = self.policy.mask(self.length, tokens)
+        step = plan_step(
+            self.context(self.length + tokens, self.policy.window, origin, columns), tokens, not self.length
         )
-        first, stop = max(needed_now // PAGE_TOKENS, self.table.first), max(-(-end // PAGE_TOKENS), 1)
-        columns = slice(max(start, needed_after) // PAGE_TOKENS - first, stop - first)
-        self.pool.fit(int(self.pool.lacks_own_page(self._entries(first, stop), columns, self._others()).sum()))
-        entries = self.pool.make_private(self._entries(first, stop), columns, self._others(), self.table.entries)
-        drops_many, self.table = first > self.table.first + 1, self.pool.new_table(entries, first)
-        # After a long step, the next one sees to the pages that it has left behind.
-        self._writable_until = stop * PAGE_TOKENS if self.window is None or tokens <= SHORT_STEP else end
-        self.oldest = max(self.oldest, first * PAGE_TOKENS)
-        if drops_many:
-            self.pool.shrink()
+        self.step, self.waiting, self.length = step, set(self.exact.layers), self.length + tokens
+        self.serial += 1
+        if step.is_first and self.repeats:  # The step writes each prompt once, and its repeats name the same pages.
+            self._take_rows([row - _run(self.repeats[: row + 1]) for row in range(self.batch)])
 
-    def advance(self, tokens: int) -> None:
-        """Count the tokens that are about to be written."""
-        self.length += tokens
-        if self.window is not None and tokens > SHORT_STEP:  # It may have skipped pages.
-            missing = np.flatnonzero(
-                self.table.entries[0, : -(-self.length // PAGE_TOKENS) - self.table.first] == NO_PAGE
-            )
-            self.oldest = max(self.oldest, (self.table.first + int(missing.max(initial=-1)) + 1) * PAGE_TOKENS)
+    def close(self) -> None:
+        """Every layer has run the step."""
+        if self.pending:
+            self.flush()
+        self.step = None
 
-    def append(self, keys: Tensor, values: Tensor, keep_from: int | None = None) -> None:
-        self.reserve(keys.shape[2], keep_from)
-        self.advance(keys.shape[2])
-        ops.write(self.store, self.context_from(0)._replace(counter=self.counter), keys, values)
+    def flush(self) -> None:
+        for layer in list(self.pending):
+            self.write(layer, *self.pending[layer])
+            del self.pending[layer]
 
-    def append_prompt(self, keys: Tensor, values: Tensor, keep_from: int | None = None) -> None:
-        """The first tokens. Neighbours with the same ones, as `generate` makes for beams, share one copy."""
-        is_repeat = [False] * self.batch
-        if self.batch > 1 and keys.shape[2] > SHORT_STEP and self.counter is None:
-            is_repeat[1:] = (keys[1:, :, -1] == keys[:-1, :, -1]).flatten(1).all(1).tolist()
-        for row in np.flatnonzero(is_repeat):
-            is_same = all(torch.equal(side[row], side[row - 1]) for side in (keys, values))
-            is_repeat[row] = is_same and self.firsts[row] == self.firsts[row - 1]
-        if not any(is_repeat):
-            self.append(keys, values, keep_from)
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        assert self.step is not None
+        with self.opened(layer, writes=True) as (store, exact):
+            ops.write(store, self.step.written._replace(exact=exact), keys, values)
+
+    @contextmanager
+    def opened(self, layer: int, writes: bool = False) -> Iterator[tuple[Store, Exact | None]]:
+        """A layer's pages and exact tokens on their device, where no fork can move them meanwhile."""
+        with self.pool.lock:
+            store, exact = self.pool.stores[layer], self.exact.layers[layer]
+            if not self.is_offloaded and store.pages.device == self.device:
+                yield store, exact
+                return
+            yield (visitors := _moved(store, exact, self.device))
+            if writes:
+                self.pool.stores[layer], exact = _moved(*visitors, HOST)
+                self.exact.put(layer, exact)
+
+    def copy_before_writing(self, layer: int) -> tuple[Store | None, Exact | None]:
+        """What a long step's write replaces, of all that it reads."""
+        exact = self.exact.layers[layer]
+        return None, exact and exact._replace(
+            firsts=exact.firsts.to(self.device), recents=exact.recents.to(self.device, copy=True)
+        )
+
+    def move_layer(self, layer: int, device: torch.device) -> None:
+        """To wait on the host, or back."""
+        self.flush()
+        with self.pool.lock:
+            store, exact = self.pool.stores[layer], self.exact.layers[layer]
+            self.pool.stores[layer], exact = _moved(store, exact, device)
+            self.exact.put(layer, exact)
+        self.is_offloaded |= device != self.device
+
+    def take_back(self) -> None:
+        """Undo the steps since `undo` was made. Under a window only one can be, since the next frees pages."""
+        undo, self.undo = self.undo, None
+        if undo is None or self.serial == undo.serial or (self.serial > undo.serial + 1 and self.policy.window):
             return
-        distinct = [row for row, repeats in enumerate(is_repeat) if not repeats]
-        self.select(distinct)
-        try:
-            self.append(keys[distinct], values[distinct], keep_from)
-        finally:
-            self.select((np.cumsum(np.logical_not(is_repeat)) - 1).tolist())
+        self.pending, self.waiting = {}, set()
+        self.step = None
+        for reader in filter(None, map(_IS_ALIVE, self.readers)):
+            reader.was_taken_back = reader.serial > undo.serial
+        undo.restore()
+        self.length, self.oldest = undo.length, self.oldest_before_step
+        self.exact.mark(*undo.marks)
+        self._change()
+        self._take_rows(range(self.batch))
+
+    def reserve(self, tokens: int) -> None:
+        """Take the pages for `tokens` more, and free those that the window has left."""
+        start, end, pool, table = self.length, self.length + tokens, self.pool, self.table
+        kept_now, kept_after = (self.policy.first_kept(length, self.recorded_from) for length in (start, end))
+        low, tail, skipped_to = (
+            self._slots(each) // PAGE_TOKENS for each in (max(kept_now, self.oldest), start, kept_after)
+        )
+        stop = pages_for(self._slots(end))
+        first = int(low.min())
+        pages = np.arange(first, max(int(stop.max()), first + 1))
+        is_written = (
+            (pages >= tail) & (pages < stop) & ((pages >= skipped_to) | (pages * PAGE_TOKENS < self._slots(start)))
+        )
+        if self.repeats and not start:
+            is_written[self.repeats] = False
+        if kept_now:
+            self._keep_readers()
+        with pool.lock:
+            try:
+                pool.assign(table, np.where(pages >= low, table.between(first, first + len(pages)), NO_PAGE), first)
+                self.oldest = self.oldest_before_step = max(self.oldest, self._position_of(low))
+                pool.fit(int(must_copy(table.between(first, first + len(pages))[is_written], pool.references).sum()))
+                entries = table.between(first, first + len(pages))  # Fitting may have renumbered them.
+                pool.assign(table, self._made_private(entries, is_written), first)
+            finally:
+                table.upload()
+        self.oldest = max(
+            self.oldest, self._position_of(np.where(skipped_to * PAGE_TOKENS > self._slots(start), skipped_to, 0))
+        )
+        # After a long step, the next one frees the pages that it has left behind.
+        is_settled = self.policy.window is None or tokens <= SHORT_STEP
+        self._writable_until = int((stop * PAGE_TOKENS + np.array(self.shifts)[:, None]).min()) if is_settled else end
 
     def skip_padding(self, firsts: Sequence[int] | Tensor) -> None:
-        """Say where the first real token is, for each sequence that has had none so far."""
-        if isinstance(firsts, Tensor) and torch.compiler.is_compiling():  # The host learns it in `catch_up`.
-            if self.exact is not None:
-                old, length = self.exact.marks[:, 0], self.length if self.counter is None else self.counter
-                old.copy_(old.where(old < length, firsts.to(old.device).clamp(min=length)))
-            return
+        """Say at which position the first real token is, for each sequence that has had none so far."""
         firsts = firsts.tolist() if isinstance(firsts, Tensor) else firsts
-        known = [
-            old if old < self.length else max(new, self.length) for old, new in zip(self.firsts, firsts, strict=True)
-        ]
-        self.mark(known, self.recent_from)
+        known = zip(self.exact.firsts, self.slots(self.length), firsts, self.shifts, strict=True)
+        marks = [old if old < end else max(new - shift, end) for old, end, new, shift in known]
+        self.exact.mark(marks, self.exact.recent_from)
 
-    def mark(self, firsts: list[int], recent_from: int) -> None:
-        if (firsts, recent_from) != (self.firsts, self.recent_from):
-            self.firsts, self.recent_from = firsts, recent_from
-            if self.exact is not None:
-                self._set_exact(self.exact._replace(marks=self._marks(self.exact.marks.device)))
+    def lacks_real_tokens(self) -> bool:
+        """Whether a sequence may have had nothing but padding so far."""
+        return any(map(int.__ge__, self.exact.firsts, self.slots(self.length)))
 
     # Between steps. None of these touches a code.
 
-    @torch.inference_mode(False)  # The cache may be used outside of it later.
+    def catch_up(self) -> None:
+        """Only `FixedSequences` can be ahead of the host."""
+
     def crop(self, length: int) -> None:
-        recent_from = min(max(self.recent_from, self.length - RECENT_TOKENS), length)
-        if self.exact is not None and length < max(self.firsts, default=0) + FIRST_TOKENS:
-            self._set_exact(self.exact._replace(firsts=self.exact.firsts.clone()))  # A reader may hold the old ones.
+        self._change()
+        self.exact.crop(self.slots(self.length), self.slots(length))
         self.length, self.oldest = length, min(self.oldest, length)
-        self.mark([min(first, length) for first in self.firsts], recent_from)
+        if max(self.shifts, default=0) > length:
+            self.shift([min(shift, length) for shift in self.shifts])
         self._take_rows(range(self.batch))
 
-    @torch.inference_mode(False)
     def select(self, rows: Sequence[int]) -> None:
         """Sequences that are chosen twice share their pages."""
-        self.firsts = [self.firsts[row] for row in rows]
-        if self.exact is not None:
-            device = self.exact.marks.device
-            index = torch.tensor(rows, dtype=torch.int64, device=device)
-            self._set_exact(Exact(self.exact.firsts[index], self.exact.recents[index], self._marks(device)))
+        self._change()
+        self.exact.select(rows)
         self._take_rows(rows)
 
-    @torch.inference_mode(False)
-    def fork(self) -> Self:
+    def share(self) -> None:
+        """From now on others may name the pages too. If these sequences are dropped, they give theirs up."""
+        self._writable_until = 0
+        if self.table not in self.pool.tables:
+            self.pool.retain(self.table)
+        if self._finalizer is None:
+            self._finalizer = weakref.finalize(self, self.pool.abandon, self.table)
+            self._finalizer.atexit = False
+
+    def release(self) -> None:
+        self.pending = {}
+        self._change()
         with self.pool.lock:
-            twin = copy.copy(self)
-            twin.table = self.pool.new_table(self.table.entries, self.table.first)
-            twin.exact = self.exact and Exact(*(tensor.clone() for tensor in self.exact))
-            self._writable_until = twin._writable_until = 0
-        return twin
+            self.pool.release(self.table)
+            self.pool.fit()
 
-    @torch.inference_mode(False)
-    def move(self, device: torch.device, keep_backend: bool = False) -> None:
-        """`keep_backend` is for pages that only wait there, and that no kernel reads."""
-        if self.store.pages.device != device:
-            self.pool.store = moved(self.store, device, keep_backend)
-        self.table.tensor = self.table.tensor.to(device)
-        self.exact = self.exact and Exact(*(tensor.to(device) for tensor in self.exact))
-        self.counter = None if self.counter is None else self.counter.to(device)
+    def drop_layer(self, layer: int) -> None:
+        self.flush()
+        self._keep_readers()
+        self.exact.remove(layer)
+        self.waiting.discard(layer)
+        with self.pool.lock:
+            if len(self.pool.tables) <= 1:  # Otherwise a fork may have it still.
+                del self.pool.stores[layer]
 
-    def tensors(self) -> list[Tensor]:
-        parts = (self.store.pages, self.store.constants, self.table.tensor, self.counter, *(self.exact or ()))
-        return [tensor for tensor in parts if tensor is not None]
+    def held_pages(self, length: int, oldest: int) -> tuple[np.ndarray, int]:
+        """The entries, in order, of the pages with the tokens between these positions, and the first one's number."""
+        low, stop = self._slots(oldest) // PAGE_TOKENS, pages_for(self._slots(length))
+        first = int(low.min()) if low.size else 0
+        pages = np.arange(first, max(int(stop.max(initial=0)), first + 1))
+        return np.where((pages >= low) & (pages < stop), self.table.between(first, first + len(pages)), NO_PAGE), first
+
+    def tensors(self, layers: Sequence[int] | None = None) -> list[Tensor]:
+        own = [self.table.tensor, self.exact.marks, self._shifts]
+        for layer in self.layers if layers is None else layers:
+            store, exact = self.pool.stores[layer], self.exact.layers[layer]
+            own += [store.pages, store.constants, *(exact or ())[:2]]
+        return [tensor for tensor in own if tensor is not None]
 
     def used_bytes(self, origin: int) -> int:
         """Of the tokens from `origin` on. A page that several sequences share counts once."""
         if origin >= self.length:
             return 0
-        layout, entries = self.store.layout, self.table.entries
-        pages = np.arange(origin // PAGE_TOKENS, -(-self.length // PAGE_TOKENS))
-        tokens = np.minimum((pages + 1) * PAGE_TOKENS, self.length) - np.maximum(pages * PAGE_TOKENS, origin)
-        ordered = np.sort(entries[:, (pages - self.table.first) % entries.shape[1]], 0)
-        copies = (np.diff(ordered, axis=0, prepend=NO_PAGE) != 0).sum(0)
-        per_head = copies @ (tokens * layout.token_bytes + layout.centre_bytes) + self.batch * layout.exact_bytes
-        return int(per_head) * layout.heads
+        with self.pool.lock:
+            entries, first = self.held_pages(self.length, origin)
+        starts = (first + np.arange(entries.shape[1])) * PAGE_TOKENS
+        counts = np.minimum(starts + PAGE_TOKENS, self._slots(self.length)) - np.maximum(starts, self._slots(origin))
+        tokens = np.zeros(entries.max(initial=0) + 1, np.int64)
+        np.maximum.at(tokens, entries[entries != NO_PAGE], counts[entries != NO_PAGE])
+        filled, pages = int(tokens.sum()), np.count_nonzero(tokens)
+        layouts = [self.pool.stores[layer].layout for layer in self.layers]
+        sizes = [(each.token_bytes, each.centre_bytes, each.exact_bytes, each.heads) for each in layouts]
+        return int(
+            sum((filled * token + pages * centre + self.batch * exact) * heads for token, centre, exact, heads in sizes)
+        )
 
-    # What `FixedSequences` does in place.
+    def _change(self) -> None:
+        self._keep_readers()
+        self.close()
+        self.serial, self.checked, self._writable_until = self.serial + 1, {}, 0
+
+    def _keep_readers(self) -> None:
+        readers, self.readers = self.readers, []
+        for reader in filter(None, map(_IS_ALIVE, readers)):
+            reader.keep()
 
     def _take_rows(self, rows: Sequence[int]) -> None:
         """Keep these rows of the table, and only the pages that hold tokens."""
-        first = min(self.table.first, self.length // PAGE_TOKENS)
-        entries = self._entries(first, max(-(-self.length // PAGE_TOKENS), first + 1))[list(rows)]
-        is_reordering = entries.shape == self.table.entries.shape
-        self.table, self._writable_until = self.pool.new_table(entries, first), 0
-        if not is_reordering:  # Beams will ask for their pages again at once.
-            self.pool.shrink()
+        with self.pool.lock:
+            entries, first = self.held_pages(self.length, self.oldest)
+            is_reordering = len(rows) == self.batch and entries.shape == self.table.entries.shape
+            self.pool.assign(self.table, entries[list(rows)], first)
+            self.table.upload()
+            if not is_reordering:  # Beams will ask for their pages again at once.
+                self.pool.fit()
+        if any(self.shifts) or len(rows) != self.batch:
+            self.shift([self.shifts[row] for row in rows])
+        self._writable_until = 0
 
-    def _set_exact(self, exact: Exact) -> None:
-        self.exact = exact
-
-    def _entries(self, first: int, stop: int) -> np.ndarray:
-        """The table's columns for the logical pages `[first, stop)`."""
-        entries = np.full((len(self.table.entries), stop - first), NO_PAGE, np.int32)
-        low, high = max(first, self.table.first), min(stop, self.table.first + self.table.entries.shape[1])
-        if low < high:
-            entries[:, low - first : high - first] = self.table.entries[
-                :, low - self.table.first : high - self.table.first
-            ]
+    def _made_private(self, entries: np.ndarray, is_written: np.ndarray) -> np.ndarray:
+        """With a new page, or a copy, wherever one that is to be written is missing or shared."""
+        pages = entries[is_written]
+        is_new = must_copy(pages, self.pool.references)
+        sources, targets = pages[is_new], self.pool.free_pages(int(is_new.sum()))
+        self.pool.copy(sources[sources != NO_PAGE], targets[sources != NO_PAGE])
+        pages[is_new] = targets
+        entries[is_written] = pages
         return entries
 
-    def _others(self) -> list[np.ndarray]:
-        return [table.entries for table in self.pool.tables if table is not self.table]
+    def _backup(self, tokens: int) -> Callable[[], None]:
+        """A way to bring back what a step overwrites."""
+        return self.exact.backup(self.length if tokens == 1 and self._shifts is None else None)
 
-    def _marks(self, device: torch.device) -> Tensor:
-        marks = [[first, self.recent_from, row, row] for row, first in enumerate(self.firsts)]
-        return torch.tensor(marks, dtype=torch.int32, device=device).view(-1, 4)
+    def _slots(self, position: int) -> np.ndarray:
+        """`[batch, 1]`."""
+        return np.maximum(position - np.array(self.shifts, np.int64), 0)[:, None]
+
+    def _position_of(self, pages: np.ndarray) -> int:
+        """The latest at which one of these pages `[batch, 1]` starts. A sequence's very first page does not count."""
+        return int(np.where(pages[:, 0] > 0, pages[:, 0] * PAGE_TOKENS + self.shifts, 0).max(initial=0))
+
+
+_IS_ALIVE = weakref.ref.__call__
+
+
+def _run(flags: Sequence[bool]) -> int:
+    """How many at the end are set."""
+    return list(reversed(flags)).index(False)
+
+
+def _replanned(step: Step) -> Step:
+    return step._replace(launches=None)
+
+
+@torch.inference_mode(False)
+def _moved(store: Store, exact: Exact | None, device: torch.device) -> tuple[Store, Exact | None]:
+    if store.pages.device == device:
+        return store, exact
+    rows = exact and exact._replace(firsts=exact.firsts.to(device), recents=exact.recents.to(device))
+    return moved(store, device, keep_backend=True), rows

@@ -42,7 +42,7 @@ def test_memory_is_at_most_six_tenths_of_16_bits_from_4096_tokens(prompt):
         centres = 2 * 2 * 3 * -(-length // 64) * (64 + 4)
         assert stats.used_bytes == plain_bytes * 68 // 128 + centres + EXACT_BYTES <= stats.allocated_bytes
         assert length < 4096 or stats.allocated_bytes <= 0.6 * plain_bytes
-        address = cache.layers[0].sequences.store.pages.data_ptr()
+        address = cache.layers[0].sequences.pool.stores[0].pages.data_ptr()
         addresses += [address] * (addresses[-1:] != [address])
     assert len(addresses) < 65  # Appends are in place, except when it grows.
 
@@ -52,7 +52,7 @@ def test_a_sliding_layer_stays_bounded(max_cache_len):
     cache = filled(5000, SLIDING, max_cache_len=max_cache_len)
     for tokens in [16] * 60 + [3000, 1, 1]:
         cache.update(*states(tokens), 0)
-        pages = len(cache.layers[0].sequences.store.pages)
+        pages = len(cache.layers[0].sequences.pool.stores[0].pages)
         assert pages <= (32 if tokens == 3000 else 19)  # A long step sees the old window beside the new one.
     assert cache.layers[0].keys.shape[2] == 299
 
@@ -202,16 +202,18 @@ class TestLazyView:
         with pytest.raises(ValueError, match="read-only"):
             write(filled().update(*states(1), 0)[0])
 
+    @pytest.mark.parametrize("max_cache_len", [None, 3000])
     @pytest.mark.parametrize(("config", "crop"), [(None, 0), (None, -2), (None, -399), (SLIDING, 0)])
-    def test_stays_right_whatever_a_growing_cache_does_next(self, config, crop):
-        cache, new = filled(400, config), states(1)
+    def test_stays_right_whatever_the_cache_does_next(self, config, crop, max_cache_len):
+        cache, new = filled(400, config, max_cache_len=max_cache_len), states(1)
         expected = torch.cat([cache.layers[0].keys, new[0]], 2)
         keys, _ = cache.update(*new, 0)
         cache.crop(crop)
         for tokens in (1, *[16] * 40, 1000):
             cache.update(*states(tokens), 0)
         cache.reorder_cache(torch.tensor([1, 1]))
-        torch.testing.assert_close(keys + 0, expected, rtol=0, atol=0.03)  # Its exact tokens are rounded by now.
+        seen = keys[:, :, 401 - expected.shape[2] : 401] if max_cache_len else keys + 0
+        torch.testing.assert_close(seen, expected, rtol=0, atol=0.03)  # Its exact tokens are rounded by now.
 
     @torch.no_grad()
     def test_leaves_the_callers_states_free_to_change(self):
@@ -222,13 +224,6 @@ class TestLazyView:
         _views = cache.update(keys, values, 0)
         expected, _ = keys.clone(), keys.zero_()
         torch.testing.assert_close(cache.layers[0].keys[:, :, -1:], expected, rtol=0, atol=1e-3)
-
-    def test_raises_once_a_fixed_cache_has_moved_on(self):
-        cache = filled(400, max_cache_len=999)
-        keys, _ = cache.update(*states(1), 0)
-        cache.update(*states(1), 0)
-        with pytest.raises(ValueError, match="overwritten"):
-            keys + 0
 
     def test_can_feed_another_cache(self):
         source, target = filled(), CompressedTensorsCache(Config.dynamic())

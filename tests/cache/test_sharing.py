@@ -59,7 +59,7 @@ def test_prompts_that_differ_in_one_number_are_not_shared():
     values[2:, 1, 50, 0] += 9
     cache.update(keys, values, 0)
     torch.testing.assert_close(cache.layers[0].values, values, rtol=0, atol=0.08)
-    assert len(cache.layers[0].sequences.store.pages) == 2 * 4
+    assert len(cache.layers[0].sequences.pool.stores[0].pages) == 2 * 4
 
 
 @pytest.mark.parametrize(("tokens", "most"), [(32, 2.0), (200, 0.87)])
@@ -156,7 +156,7 @@ class TestAssignment:
         layer = cache.layers[0]
         keys, values = layer.keys, layer.values
         layer.keys = -keys
-        assert cache.stats().used_bytes and cache.get_seq_length() == 700 and not layer._assigned
+        assert cache.stats().used_bytes and cache.get_seq_length() == 700 and not layer._edits.assigned
         assert torch.equal(layer.values, values)
         assert (layer.keys + keys).norm() < 0.1 * keys.norm()
 
@@ -186,7 +186,7 @@ class TestAssignment:
         cache = filled(200)
         layer, keys = cache.layers[0], cache.layers[0].keys
         layer.values.sum()
-        assert layer._loans[1]._states is None
+        assert layer._edits._loans[1]._states is None
         for token in (7, 9):
             keys[:, :, token] = 0
             cache.stats()

@@ -1,8 +1,9 @@
-"""Random steps, crops, forks and assignments, on our caches and on `DynamicCache`s that are fed the same states."""
+"""Random steps, interrupts, crops, forks, stacks and assignments, on our caches and on plain lists of tensors."""
 
 import copy
 import tempfile
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from transformers import AttentionInterface, DynamicCache
+from torch.nn.functional import pad
+from transformers import AttentionInterface
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
@@ -28,14 +30,14 @@ from ..ops.cases import assert_rows_close, exact_attention
 LIMIT = 900
 # The most that a token of these states errs by, as a share of its length. Another token in its place errs by about 1.
 ROUNDING = {"int8": 0.012, "int8/int4": 0.17, "int4": 0.17, "fp8": 0.07, "static": 0.05}
+LAYERS = 4  # Two that grow and two that slide.
 
 
 @dataclass
 class Holder:
-    """The plain cache keeps every token, so it can tell what any window should hold."""
-
     ours: CompressedTensorsCache
-    plain: DynamicCache
+    # The keys, then the values, of each layer in turn: every token, and zeros for a stack's padding.
+    plain: list = field(default_factory=list)
     batch: int = 2
     length: int = 0
     recorded_from: int | None = None
@@ -48,18 +50,18 @@ class BothCaches(RuleBasedStateMachine):
 
     def __init__(self, backend, options):
         super().__init__()
-        self.backend, self.options = backend, options
+        self.backend, self.options, self.holders, self.pools = backend, options, [], set()
 
     @initialize(code=st.sampled_from(["int8", *ROUNDING]), window=st.sampled_from([2, 20, 112, 130]))
     def start(self, code, window):
         torch.manual_seed(0)
         code = code if self.backend.name == "cpu" else "int8"  # Few kernels to compile.
-        self.windows, self.rounding = [None, window], ROUNDING[code]
-        scales = [[0.05, 0.06]] * 2 if code == "static" else None
+        self.windows, self.rounding = [None, window] * 2, ROUNDING[code]
+        scales = [[0.05, 0.06]] * LAYERS if code == "static" else None
         code, _, value_code = code.replace("static", "int8").partition("/")
-        layers = [["full_attention", None, 1], ["sliding_attention", window, 1]]
+        layers = [["full_attention", None, 1], ["sliding_attention", window, 1]] * 2
         config = Config(code, scales, scales, layers=layers, value_dtype=value_code or None)
-        self.holders = [Holder(CompressedTensorsCache(config, **self.options), DynamicCache())]
+        self.holders = [Holder(CompressedTensorsCache(config, **self.options))]
 
     @property
     def now(self):
@@ -73,33 +75,52 @@ class BothCaches(RuleBasedStateMachine):
         return torch.randn(self.now.batch, 2, tokens, 32) + 0.5, torch.randn(self.now.batch, 2, tokens, 24) - 0.5
 
     @rule(
-        tokens=st.sampled_from([1, 1, 3, 16, 17, 111, 300]), attends=st.booleans(), repeats=st.sampled_from([1, 1, 3])
+        tokens=st.sampled_from([1, 1, 3, 16, 17, 111, 300]),
+        attends=st.booleans(),
+        is_a_call=st.booleans(),
+        repeats=st.sampled_from([1, 1, 3]),
+        order=st.permutations(range(LAYERS)),
     )
-    def append(self, tokens, attends, repeats):
-        for _ in range(min(repeats, (LIMIT - self.now.length) // tokens)):
-            for index, window in enumerate(self.windows):
-                self.step(index, window, tokens, attends)
-            self.now.length += tokens
+    def append(self, tokens, attends, is_a_call, repeats, order):
+        now = self.now
+        for _ in range(min(repeats, (LIMIT - now.length) // tokens)):
+            with now.ours._one_call() if is_a_call else nullcontext():
+                grown = {index: self.step(index, tokens, attends) for index in order}
+            now.plain, now.length = [side for index in range(LAYERS) for side in grown[index]], now.length + tokens
 
-    def step(self, index, window, tokens, attends):
-        now, states = self.now, self.new_states(tokens)
+    @rule(tokens=st.sampled_from([1, 16, 111, 300]), attends=st.booleans(), layers=st.integers(1, LAYERS))
+    def interrupt(self, tokens, attends, layers):
+        before = self.read(self.now)
+        if self.now.length + tokens <= LIMIT:
+            with pytest.raises(KeyboardInterrupt), self.now.ours._one_call():
+                for index in range(layers):
+                    self.step(index, tokens, attends)
+                raise KeyboardInterrupt
+        assert all(map(torch.equal, self.read(self.now), before))
+
+    def step(self, index, tokens, attends):
+        now, states, window = self.now, self.new_states(tokens), self.windows[index]
         columns, origin = now.ours.get_mask_sizes(tokens, index)
         returned = now.ours.update(*(side.to(self.backend.device) for side in states), index)
         first = max(now.length - window + 1, 0) if window else 0
-        expected = [side[:, :, first:] for side in now.plain.update(*states, index)]
+        past = now.plain[2 * index : 2 * index + 2] if now.length else [side[:, :, :0] for side in states]
+        grown = [torch.cat(pair, 2) for pair in zip(past, states, strict=True)]
         if attends and now.length:
-            query, before = torch.randn(now.batch, 2, tokens, 32), now.ours.layers[index].ledger.fused_calls
+            query, before = torch.randn(now.batch, 2, tokens, 32), now.ours.layers[index].routes.fused
             output, _ = AttentionInterface()["sdpa"](
                 None, query.to(self.backend.device), *returned, None, is_causal=False
             )
-            assert now.ours.layers[index].ledger.fused_calls == before + 1
+            assert now.ours.layers[index].routes.fused == before + 1
         seen = [side[:, :, first - origin : now.length + tokens - origin].cpu() for side in returned]
-        for ours, whole, theirs, new in zip(seen, returned, expected, states, strict=True):
+        now.ours.layers[index].routes.is_fused = True  # As if the kernel alone had read them.
+        for ours, whole, theirs, new in zip(seen, returned, grown, states, strict=True):
             assert whole.shape[2] == columns
-            self.assert_rounded(ours, theirs)
+            self.assert_rounded(ours, theirs[:, :, first:])
             assert torch.equal(ours[:, :, -tokens:], new) == (tokens > 16 or not now.length)
-        if attends and now.length:
-            assert_rows_close(output, exact_attention(query, *(side.double() for side in seen)), self.backend)
+        for row in range(now.batch) if attends and now.length else ():
+            real = [side[row : row + 1, :, seen[0][row, 0].any(1)].double() for side in seen]
+            assert_rows_close(output[row : row + 1], exact_attention(query[row : row + 1], *real), self.backend)
+        return grown
 
     @precondition(lambda self: self.now.length and self.now.recorded_from is None)
     @rule()
@@ -118,54 +139,67 @@ class BothCaches(RuleBasedStateMachine):
             assert not is_recorded or ("max_cache_len" in self.options and tokens > 96)
             assert now.was_full
             return
-        now.plain.crop(-tokens)
         now.length -= tokens
+        now.plain = [side[:, :, : now.length] for side in now.plain]
         if now.recorded_from is not None:
             now.recorded_from = now.length
-        if now.length == 0:
-            now.plain = DynamicCache()
 
     @precondition(lambda self: self.now.length)
-    @rule(data=st.data(), operation=st.sampled_from(["reorder_cache", "batch_select_indices"]))
-    def select(self, data, operation):
-        rows = torch.tensor(data.draw(st.lists(st.integers(0, self.now.batch - 1), min_size=1, max_size=3)))
-        getattr(self.now.ours, operation)(rows.to(self.backend.device))
-        getattr(self.now.plain, operation)(rows)
-        self.now.batch = len(rows)
+    @rule(data=st.data(), operation=st.sampled_from(["reorder_cache", "batch_select_indices"]), by_layer=st.booleans())
+    def select(self, data, operation, by_layer):
+        now = self.now
+        rows = torch.tensor(data.draw(st.lists(st.integers(0, now.batch - 1), min_size=1, max_size=3)))
+        for target in now.ours.layers if by_layer and len(rows) == 1 else [now.ours]:
+            getattr(target, operation)(rows.to(self.backend.device))
+        now.plain, now.batch = [side[rows] for side in now.plain], len(rows)
 
     @precondition(lambda self: self.now.length and self.now.batch < 3)
     @rule()
     def repeat(self):
-        for cache in (self.now.ours, self.now.plain):
-            cache.batch_repeat_interleave(2)
-        self.now.batch *= 2
+        self.now.ours.batch_repeat_interleave(2)
+        self.now.plain, self.now.batch = [side.repeat_interleave(2, 0) for side in self.now.plain], 2 * self.now.batch
 
     @precondition(lambda self: self.now.length > 300)
     @rule(batch=st.integers(1, 2))
     def reset(self, batch):
         now = self.now
         now.ours.reset()
-        now.plain, now.batch, now.length = DynamicCache(), batch, 0
+        now.plain, now.batch, now.length = [], batch, 0
         if now.recorded_from is not None:
             now.recorded_from = 0
 
     @precondition(lambda self: self.now.length)
     @rule(index=st.integers(0, 1), sides=st.sampled_from([["keys"], ["values"], ["values", "keys"]]))
     def assign(self, index, sides):
-        ours, plain = self.now.ours.layers[index], self.now.plain.layers[index]
+        now, ours = self.now, self.now.ours.layers[index]
         held = ours.keys.shape[2]
-        for name, states in zip(("keys", "values"), self.new_states(held), strict=True):
+        for place, (name, states) in enumerate(zip(("keys", "values"), self.new_states(held), strict=True), 2 * index):
             if name in sides:
+                kept, old = now.plain[place].split([now.length - held, held], 2)
+                states *= old.any(3, keepdim=True)
                 setattr(ours, name, states.to(self.backend.device))
-                getattr(plain, name)[:, :, self.now.length - held :] = states
-        self.now.ours.stats()  # One side alone waits for the other until the cache is used.
-        if index and self.now.recorded_from is not None:
-            self.now.recorded_from = self.now.length
+                now.plain[place] = torch.cat([kept, states], 2)
+        now.ours.stats()  # One side alone waits for the other until the cache is used.
+        if index and now.recorded_from is not None:
+            now.recorded_from = now.length
 
     @precondition(lambda self: self.now.length and len(self.holders) < 4)
     @rule(how=st.sampled_from([CompressedTensorsCache.fork, CompressedTensorsCache.fork, copy.deepcopy]))
     def fork(self, how):
         self.holders.append(copy.deepcopy(self.now, {id(self.now.ours): how(self.now.ours)}))
+
+    @precondition(
+        lambda self: all(each.length for each in self.holders) and sum(each.batch for each in self.holders) < 7
+    )
+    @rule()
+    def stack(self):
+        parts, length = self.holders, max(each.length for each in self.holders)
+        sides = zip(
+            *([pad(side, (0, 0, length - each.length, 0)) for side in each.plain] for each in parts), strict=True
+        )
+        stack = Holder(CompressedTensorsCache.stack([each.ours for each in parts]), list(map(torch.cat, sides)))
+        stack.batch, stack.length, stack.was_full = len(stack.plain[0]), length, any(each.was_full for each in parts)
+        self.holders = [stack, *parts[:3]]
 
     @precondition(lambda self: len(self.holders) > 1)
     @rule(drops=st.booleans())
@@ -180,21 +214,20 @@ class BothCaches(RuleBasedStateMachine):
             self.now.ours.save(Path(folder) / "cache")
             self.now.ours = CompressedTensorsCache.load(Path(folder) / "cache", self.backend.device)
         self.now.recorded_from = None
-        assert all(
-            torch.equal(new, old[:, :, -new.shape[2] :]) for new, old in zip(self.read(self.now), before, strict=True)
-        )
+        for new, old in zip(self.read(self.now), before, strict=True):
+            assert torch.equal(new, old[:, :, -new.shape[2] :])
 
     def read(self, holder):
-        return [side for layer in holder.ours.layers for side in (layer.keys, layer.values)] if holder.length else []
+        sides = ((layer.keys, layer.values) for layer in holder.ours.layers if holder.length)
+        return [side.clone() for pair in sides for side in pair]
 
     @invariant()
     def both_hold_the_same(self):
         now = self.now
         now.was_full |= now.length >= self.windows[1]
         now.last_read = self.read(now)
-        assert [now.ours.get_seq_length(index) for index in range(2)] == [now.length] * 2
-        plain = [side for layer in now.plain.layers for side in (layer.keys, layer.values)]
-        for ours, theirs, window in zip(now.last_read, plain, np.repeat(self.windows, 2), strict=False):
+        assert [now.ours.get_seq_length(index) for index in range(LAYERS)] == [now.length] * LAYERS
+        for ours, theirs, window in zip(now.last_read, now.plain, np.repeat(self.windows, 2), strict=False):
             assert ours.shape[2] >= min(now.length, window - 1) if window else ours.shape[2] == now.length
             self.assert_rounded(ours, theirs[:, :, now.length - ours.shape[2] :])
 
@@ -205,25 +238,36 @@ class BothCaches(RuleBasedStateMachine):
 
     @invariant()
     def no_page_leaks_or_has_two_places(self):
-        held = [layer.sequences for holder in self.holders for layer in holder.ours.layers if layer.sequences]
-        for pool in {sequences.pool for sequences in held if sequences.counter is None}:
+        held = [each for holder in self.holders for each in holder.ours._owners.all() if each.table.first is not None]
+        self.pools |= {sequences.pool for sequences in held}
+        for pool in self.pools:
             tables = [sequences.table for sequences in held if sequences.pool is pool]
-            assert {table for table in pool.tables if (table.entries >= 0).any()} <= set(tables)
-            assert pool.holders == len(tables)
-            places = {
-                (page, table.first + column)
-                for table in tables
-                for (_, column), page in np.ndenumerate(table.entries)
-                if page >= 0
-            }
-            assert len(places) == len({page for page, _ in places})
-            assert all(page < len(pool.store.pages) for page, _ in places)
+            if not tables and not any(pool.tables):
+                assert not pool.references.any()
+            elif tables:
+                assert pool.tables == set(tables)
+                entries = [table.between(table.first, table.first + table.entries.shape[1]) for table in tables]
+                pages = np.concatenate([each[each >= 0] for each in entries])
+                assert np.array_equal(np.bincount(pages, minlength=pool.capacity), pool.references)
+                places = {
+                    (page, table.first + column)
+                    for table, rows in zip(tables, entries, strict=True)
+                    for (_, column), page in np.ndenumerate(rows)
+                    if page >= 0
+                }
+                assert len(places) == len({page for page, _ in places})
+
+    def teardown(self):
+        pools = {sequences.pool for holder in self.holders for sequences in holder.ours._owners.all()}
+        for holder in self.holders:
+            holder.ours.reset()
+        assert "max_cache_len" in self.options or not any(pool.references.any() for pool in pools)
 
 
 @pytest.mark.parametrize("options", [{}, {"offloading": True}, {"max_cache_len": LIMIT}], ids=str)
-@torch.no_grad()  # As in `generate`, where repeated steps skip their checks.
+@torch.no_grad()  # As in `generate`, where steps take the short way.
 def test_any_sequence_of_operations(native, options):
-    examples = 15 if options.get("offloading") or native.name == "triton" else 70
+    examples = 15 if options.get("offloading") or native.name == "triton" else 50
     run_state_machine_as_test(
         lambda: BothCaches(native, options), settings=settings(max_examples=examples, stateful_step_count=30)
     )

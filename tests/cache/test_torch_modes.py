@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
@@ -18,7 +19,7 @@ def started(family="Llama", attention=None, **options):
     cache = CompressedTensorsCache(Config.dynamic(model_config=model.config), **options)
 
     def feed(stop):
-        return model(ids[:, int(cache.get_seq_length()) : stop], **{CACHE_ARGUMENT: cache}).logits
+        return model(ids[:, cache._length() : stop], **{CACHE_ARGUMENT: cache}).logits
 
     return model, cache, ids, feed
 
@@ -80,26 +81,38 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("options", [{}, {"max_cache_len": 200}], ids=str)
-@pytest.mark.parametrize(("length", "step"), [(0, 100), (100, 1), (100, 40)])
-@pytest.mark.parametrize("place", ["model.layers.0", "lm_head"])
-def test_an_interrupted_step_is_taken_back(options, length, step, place):
-    model, cache, ids, feed = started("Gemma 3", **options)
+def held_by(cache):
+    layers = [vars(layer) | {"keys": getattr(layer, "keys", None)} for layer in cache.layers]
+    parts = [layer.get(name) for layer in layers for name in ("keys", "conv_states", "recurrent_states")]
+    return [leaf.clone() for leaf in tree_leaves(parts) if leaf is not None]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_cache_len": 400}], ids=str)
+@pytest.mark.parametrize(("length", "step"), [(0, 100), (100, 1), (128, 40), (100, 280)])
+@pytest.mark.parametrize(
+    ("family", "place"), [("Gemma 3", "model.layers.0"), ("Qwen 3.5", "model.layers.0"), ("Falcon-H1", "lm_head")]
+)
+@torch.no_grad()
+def test_an_interrupted_step_leaves_every_layer_as_it_was(options, length, step, family, place):
+    model, cache, ids, feed = started(family, **options)
     if length:
         feed(length)
+    before, used = held_by(cache), cache.stats().used_bytes
     with model.get_submodule(place).register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        feed(length + step)
-    assert [layer.get_seq_length() for layer in cache.layers] == [length] * 2
+        model(ids.repeat(1, 2)[:, :step], **{CACHE_ARGUMENT: cache})
+    after = held_by(cache)
+    assert (len(after), cache.stats().used_bytes) == (len(before), used) and all(map(torch.equal, before, after))
     assert logit_error(feed(150), model(ids).logits[:, length:150]) < TOLERANCE
 
 
-def test_an_interrupted_step_that_cannot_be_taken_back_is_refused_until_a_reset(tmp_path):
-    model, cache, ids, feed = started("Qwen 3.5")
+def test_a_failed_step_that_also_evicted_is_refused_until_a_reset(tmp_path):
+    def evict_and_fail(*_):
+        cache.layers[0].crop(-5)
+        raise KeyboardInterrupt
+
+    model, cache, ids, feed = started()
     feed(100)
-    with pytest.raises(IndexError):  # Before any layer, so nothing is lost.
-        model(ids[:, :1] + 1000, **{CACHE_ARGUMENT: cache})
-    feed(101)
-    with model.model.layers[0].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with model.model.layers[0].register_forward_hook(evict_and_fail), pytest.raises(KeyboardInterrupt):
         feed(102)
     for use in (lambda: feed(103), cache.fork, lambda: cache.save(tmp_path / "cache")):
         with pytest.raises(ValueError, match="interrupted"):

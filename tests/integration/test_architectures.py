@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_quant_cache import CompressedTensorsCache
-from hf_quant_cache.integration import fused
+from hf_quant_cache.cache.history import History
 
 from ..families import prompts, tiny_model
 from ..generation import OURS, assert_ran, cache_of, error_against_uncached, generate
@@ -60,7 +60,7 @@ FAULTS = {
     "ignores the mask": lambda scoring: scoring._replace(mask=None),
     "inverts the mask": lambda scoring: scoring._replace(mask=inverted(scoring.mask)),
     "misses a token": lambda scoring: scoring._replace(mask=without_a_token(scoring.mask)),
-    "drops softcap and sinks": lambda scoring: scoring._replace(softcap=None, sinks=None),
+    "drops softcap and sinks": lambda scoring: scoring._replace(softcap=0.0, sinks=None),
 }
 
 
@@ -77,8 +77,8 @@ FAULTS = {
     ],
 )
 def test_the_tolerance_catches_a_kernel_that(family, fault, code, monkeypatch):
-    attend = fused.attend
-    monkeypatch.setattr(fused, "attend", lambda *arguments: attend(*arguments[:3], FAULTS[fault](arguments[3])))
+    attend = History.attend
+    monkeypatch.setattr(History, "attend", lambda *arguments: attend(*arguments[:2], FAULTS[fault](arguments[2])))
     assert error_of(family, "cpu", code)[0] > MARGIN * KINDS[family][2 + (code == "int4")]
 
 

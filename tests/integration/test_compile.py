@@ -95,7 +95,7 @@ def test_generate_compiles_its_steps(native, family):
     for _ in range(2):
         output = generate(model, inputs, OURS | {"max_cache_len": 128}, compile_config=config)
         cache = getattr(cache_of(output), "self_attention_cache", cache_of(output))
-        assert cache.layers[0].ledger.device_calls.tolist() == [13, 0]
+        assert cache.layers[0].routes.on_device.tolist() == [13, 0]
         assert_ran(cache_of(output), native)
         assert error_against_uncached(model, inputs, output) < TOLERANCE
 
@@ -133,7 +133,7 @@ def test_a_compiled_step_past_the_end_raises_and_writes_nothing(compiler):
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 200])
-def test_an_interrupted_compiled_step_is_taken_back_or_refused(max_cache_len):
+def test_an_interrupted_compiled_step_is_taken_back(max_cache_len):
     @torch.compiler.disable
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -143,12 +143,8 @@ def test_an_interrupted_compiled_step_is_taken_back_or_refused(max_cache_len):
     with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         compiled(ids[:, PROMPT:])
     for take in (compiled, step):
-        if max_cache_len is None:
-            assert logit_error(take(ids[:, PROMPT:]), model(ids).logits[:, PROMPT:]) < TOLERANCE
-            cache.crop(-20)
-        else:
-            with pytest.raises((RuntimeError, ValueError), match="interrupted"):
-                take(ids[:, PROMPT:])
+        assert logit_error(take(ids[:, PROMPT:]), model(ids).logits[:, PROMPT:]) < TOLERANCE
+        cache.crop(-20)
 
 
 @pytest.mark.parametrize("max_cache_len", [None, 200])
@@ -189,7 +185,7 @@ def test_a_layers_step_takes_one_launch_and_never_waits(max_cache_len):
     token = states[:, :, :1]
 
     def step():
-        with cache._all_layers_or_none():
+        with cache._one_call():
             AttentionInterface()["sdpa"](None, token, *cache.update(token, token, 0), None)
 
     cache.update(states, states, 0)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from hf_quant_cache import CompressedTensorsCache, integration
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.integration import cache_request
+from hf_quant_cache.integration.patches import PATCHES
 
 from ..calibration.subjects import saved_model
 from ..families import prompts, tiny_model
@@ -165,6 +167,16 @@ def test_hooks_are_idempotent_removable_and_change_nothing_for_other_caches():
         assert route_of(cache_of(generate(model, inputs, cache=cache))) == "dequantized"
     finally:
         integration.install()
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_each_patched_function_takes_what_its_wrapper_relies_on(patch):
+    patch.check()
+    with pytest.raises(ImportError, match=f"`{patch.name}_renamed` in .* is missing"):
+        replace(patch, name=f"{patch.name}_renamed").check()
+    if patch.name not in ("__call__", "forward"):  # Those take anything.
+        with pytest.raises(ImportError, match="no longer takes"):
+            replace(patch, parameters=f"{patch.parameters} other").check()
 
 
 def test_importing_leaves_attention_and_compressed_tensors_alone():

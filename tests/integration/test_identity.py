@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from hf_quant_cache.cache.origin import differences
 from hf_quant_cache.integration import weights
-from hf_quant_cache.integration.identity import differences, identity_of, stamp_of
+from hf_quant_cache.integration.identity import identity_of, stamp_of
 
 from ..families import prompts, tiny_model
 

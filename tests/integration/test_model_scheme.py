@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.integration.cache_request import resolve
-from hf_quant_cache.integration.loading import LOAD_HOOK
+from hf_quant_cache.integration.patches import PATCHES
 
 from ..calibration.subjects import saved_model, tiny_model, tiny_tokenizer
 from ..checkpoint.builders import KEY_SCALES, VALUE_SCALES, scheme
@@ -24,11 +24,12 @@ load = AutoModelForCausalLM.from_pretrained
 
 @contextmanager
 def before_the_import():
-    LOAD_HOOK.remove()
+    [hook] = (each for each in PATCHES if each.name == "_load_pretrained_model")
+    hook.remove()
     try:
         yield
     finally:
-        LOAD_HOOK.install()
+        hook.install()
 
 
 def write(folder, config, is_whole):

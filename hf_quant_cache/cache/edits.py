@@ -1,11 +1,41 @@
-"""`layer.keys` is a float copy, yet callers edit it in place as they do a `DynamicCache`'s. This notices that."""
+"""`layer.keys` is a float copy, yet callers assign it, or edit it in place, as they do a `DynamicCache`'s."""
 
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..sums import row_sums
+
+
+class Edits:
+    """One layer's. Keys are side 0 and values side 1."""
+
+    def __init__(self) -> None:
+        self.assigned: dict[int, Tensor] = {}  # One side waits for the other, since their lengths may change.
+        self._loans: dict[int, Loan] = {}
+
+    def lend(self, side: int, read: Callable[[int], Tensor | None]) -> Tensor | None:
+        if side in self.assigned:
+            return self.assigned[side]
+        if side in self._loans and (lent := self._loans[side].tensor()) is not None:
+            return lent
+        if (states := read(side)) is None:
+            return None
+        self._loans[side] = Loan(states)
+        return self._loans[side].tensor()
+
+    def assign(self, side: int, states: Tensor) -> bool:
+        """Whether both sides are there now."""
+        self._loans.pop(side, None)
+        self.assigned[side] = states.clone()
+        return len(self.assigned) == 2
+
+    def take(self) -> dict[int, Tensor]:
+        """What has changed since the last call."""
+        assigned, self.assigned = self.assigned, {}
+        return {side: states for side, loan in self._loans.items() if (states := loan.edits()) is not None} | assigned
 
 
 class Loan:
