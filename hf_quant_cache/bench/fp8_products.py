@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..formats import E4M3, E4M3_FNUZ, uses_fnuz
 from ..linears import dequantizing_product, quantize_linears, quantize_rows
-from .measuring import graphed, interleaved
+from .measuring import per_call
 
 AFTERWARDS = "_scaled_mm, scaled afterwards"
 
@@ -44,8 +44,9 @@ def time_products(shape: Product, dtype: torch.dtype, device: torch.device, roun
     runs = {}
     for name, form in forms.items():
         with suppress(RuntimeError, ValueError):
-            runs[name] = graphed(lambda form=form: [form().shape for _ in range(repeats)], device)  # type: ignore[misc]
-    timings = {name: timing.per(repeats) for name, timing in interleaved(runs, rounds, device).items()}
+            form()
+            runs[name] = lambda form=form: [form().shape for _ in range(repeats)]
+    timings = per_call(runs, repeats, rounds, device)
     for name, timing in timings.items():
         yield shape._asdict() | {
             "product": name,

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
+from operator import itemgetter
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -17,13 +18,12 @@ from typing import NamedTuple
 import torch
 
 from ..formats import CODE_TYPES
-from ..ops.layout import Layout
-from ..ops.self_check import Trial, sample_layout
+from ..ops.self_check import Trial
 from ..ops.triton import operations, plans
 from ..ops.triton.device import describe
 from ..ops.triton.plans import Tiling
 from ..ops.triton.scratch import scratch_of
-from .gpu_steps import LLAMA, TOY, Sizes, Work
+from .gpu_steps import LLAMA, TOY, Sizes
 from .measuring import graphed, interleaved
 from .report import Row
 
@@ -41,12 +41,8 @@ class Subject(NamedTuple):
     device: torch.device
 
     @property
-    def layout(self) -> Layout:
-        return sample_layout(CODE_TYPES[self.dtype], True, self.sizes.heads, self.sizes.width)
-
-    @property
     def key(self) -> tuple[int, str, int, bool]:
-        return plans.tuning_key(self.layout, describe(self.device), self.is_long)
+        return plans.tuning_key(self.sizes.layout(self.dtype), describe(self.device), self.is_long)
 
 
 def _use(subject: Subject, tiling: Tiling | None) -> None:
@@ -64,7 +60,7 @@ def _fault(subject: Subject, tiling: Tiling | None) -> str | None:
     torch.set_num_threads(1)
     _use(subject, tiling)
     try:
-        trial = Trial("triton", subject.device, subject.layout)
+        trial = Trial("triton", subject.device, subject.sizes.layout(subject.dtype))
         trial.prefill() if subject.is_long else trial.decode()
     except Exception as error:
         return f"{type(error).__name__}: {str(error)[-300:]}"
@@ -81,13 +77,13 @@ def _timed(subject: Subject, tilings: list[Tiling | None], rounds: int) -> Itera
     times: list[dict[str, float]] = [{} for _ in tilings]
     for case in cases[:1] if sizes is TOY else cases:
         scratch_of.cache_clear()  # Graphs use up its tickets.
-        work, runs = Work(sizes, device, *case), {}
-        run = work.quantized(subject.dtype)
+        layers, runs = sizes.layers(device, *case), {}
+        run = layers.quantized(subject.dtype).step
         for index, tiling in enumerate(tilings):
             _use(subject, tiling)
             runs[str(index)] = graphed(run, device)
         for own, timing in zip(times, interleaved(runs, rounds, device).values(), strict=True):
-            own["{2}x{0}x{1}".format(*case)] = timing.median / work.calls
+            own["{2}x{0}x{1}".format(*case)] = timing.median / layers.calls
     for tiling, own in zip(tilings, times, strict=True):
         relative = geometric_mean(own.values()) / geometric_mean(times[0].values())
         yield {"tiling": repr(tiling), "ms": own, "relative_time": relative}
@@ -116,7 +112,9 @@ def main() -> None:
                 rows: list[Row] = [{"tiling": repr(tiling), "fault": fault} for tiling, fault in failed.items()]
                 if right := [tiling for tiling in tilings if tiling not in failed]:
                     rounds = 1 if arguments.toy else 9
-                    timed = sorted(_timed(subject, right + _in_two_waves(right), rounds), key=_relative_time)
+                    timed = sorted(
+                        _timed(subject, right + _in_two_waves(right), rounds), key=itemgetter("relative_time")
+                    )
                     rows += timed
                     entry = _entry(subject, timed[0], is_needed=None in failed)
                     results["entries"].append(entry)
@@ -129,10 +127,6 @@ def main() -> None:
 def _in_two_waves(tilings: list[Tiling | None]) -> list[Tiling | None]:
     """These are the same compiled kernels."""
     return [tiling._replace(waves=2) for tiling in tilings if tiling]
-
-
-def _relative_time(row: Row) -> float:
-    return row["relative_time"]
 
 
 def _entry(subject: Subject, best: Row, is_needed: bool) -> str:

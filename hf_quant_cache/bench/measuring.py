@@ -17,9 +17,6 @@ class Timing(NamedTuple):
     lower_quartile: float
     upper_quartile: float
 
-    def per(self, calls: int) -> "Timing":
-        return Timing(*(milliseconds / calls for milliseconds in self))
-
 
 def interleaved(runs: Mapping[str, Callable[[], Any]], rounds: int, device: torch.device) -> dict[str, Timing]:
     """Time each of `runs` once a round, so that a machine's drift hits them alike. Warm them up first."""
@@ -32,6 +29,21 @@ def interleaved(runs: Mapping[str, Callable[[], Any]], rounds: int, device: torc
             _wait_for(device)
             samples[name].append((time.perf_counter() - start) * 1000)
     return {name: _summary(times) for name, times in samples.items()}
+
+
+def per_call(runs: Mapping[str, Callable[[], Any]], calls: int, rounds: int, device: torch.device) -> dict[str, Timing]:
+    """`interleaved` and `graphed`, for runs that each make as many `calls`."""
+    timings = interleaved({name: graphed(run, device) for name, run in runs.items()}, rounds, device)
+    return {name: Timing(*(milliseconds / calls for milliseconds in timing)) for name, timing in timings.items()}
+
+
+def beside_first(timings: Mapping[str, Timing]) -> dict[str, dict[str, Any]]:
+    """Each as two columns of a table."""
+    first = next(iter(timings.values()), None)
+    return {
+        name: {"ms": timing._asdict(), "relative_time": first and timing.median / first.median}
+        for name, timing in timings.items()
+    }
 
 
 def graphed(run: Callable[[], Any], device: torch.device) -> Callable[[], Any]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from .._compat import CACHE_ARGUMENT
 from ..cache import CompressedTensorsCache
 from .contenders import contender_named
-from .measuring import allocations, interleaved
+from .measuring import allocations, beside_first, interleaved
 
 # A step's "context cost" is its time, less that of DynamicCache with this many tokens.
 SHORT_CONTEXT = 128
@@ -62,19 +62,18 @@ def time_decode(
         decoders = {names[0]: first} | {name: _Decoder(model, name, case, rounds) for name in group}
         short = _Decoder(model, "dynamic", case._replace(context=SHORT_CONTEXT), rounds)
         timings = interleaved(decoders | {"short": short}, rounds, model.device)
-        for name in decoders:
+        for name, decoder in decoders.items():
             # Only DynamicCache in eager mode has the same Python to pay as the short step.
             is_comparable = not contender_named(name).is_compiled
             yield case._asdict() | {
                 "cache": name,
-                "ms": timings[name]._asdict(),
-                "relative_time": timings[name].median / timings[names[0]].median,
+                **beside_first(timings)[name],
                 "context_ms": timings[name].median - timings["short"].median if is_comparable else None,
-                "cache_bytes": decoders[name].cache_bytes,
-                "peak_bytes": decoders[name].peak_bytes,
-                "route": _route(decoders[name].cache),
+                "cache_bytes": decoder.cache_bytes,
+                "peak_bytes": decoder.peak_bytes,
+                "route": describe_route(decoder.cache) if isinstance(decoder.cache, CompressedTensorsCache) else None,
             }
-        del decoders, short
+        del decoders, decoder, short
         gc.collect()
 
 
@@ -89,16 +88,8 @@ def time_prefill(model: PreTrainedModel, names: Sequence[str], tokens: int, roun
 
     runs = {name: lambda name=name: prefill(name) for name in names if not contenders[name].is_compiled}
     peaks = {name: allocations(run, model.device)[1] for name, run in runs.items()}
-    timings = interleaved(runs, rounds, model.device)
-    for name, timing in timings.items():
-        relative = timing.median / next(iter(timings.values())).median
-        yield {
-            "tokens": tokens,
-            "cache": name,
-            "ms": timing._asdict(),
-            "relative_time": relative,
-            "peak_bytes": peaks[name],
-        }
+    for name, columns in beside_first(interleaved(runs, rounds, model.device)).items():
+        yield {"tokens": tokens, "cache": name} | columns | {"peak_bytes": peaks[name]}
 
 
 def _state_shapes(model: PreTrainedModel) -> list[tuple[torch.Size, torch.Size]]:
@@ -108,10 +99,6 @@ def _state_shapes(model: PreTrainedModel) -> list[tuple[torch.Size, torch.Size]]
     if any(cache.is_linear):
         raise ValueError("The benchmark fills caches through `update()`, so it needs a model of attention layers only.")
     return [(layer.keys.shape, layer.values.shape) for layer in cache.layers if layer.keys is not None]
-
-
-def _route(cache: Cache) -> str | None:
-    return describe_route(cache) if isinstance(cache, CompressedTensorsCache) else None
 
 
 def describe_route(cache: CompressedTensorsCache) -> str:

@@ -13,9 +13,9 @@ from ..bench import report
 from ..bench.contenders import CONTENDERS, RANDOM_MODELS, contender_named, is_installed, load_model
 from ..bench.fp8_products import Product, time_products
 from ..bench.gpu_steps import gpu_tables
-from ..bench.kernel_alone import COLD_BYTES, Shape, copy_bandwidth, time_kernels
+from ..bench.kernel_alone import COLD_BYTES, copy_bandwidth, time_kernels, time_page_sizes
+from ..bench.layers import Shape
 from ..bench.model_steps import Case, time_decode, time_prefill
-from ..bench.page_sizes import time_page_sizes
 from ..bench.serving import Workload, time_serving
 from ..formats import CODE_TYPES
 from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
