@@ -1,5 +1,7 @@
 """Builds the CPU kernels. Everything else is in setup.cfg."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -10,6 +12,17 @@ SOURCES = Path("hf_quant_cache/ops/cpu")
 
 
 class BuildWithOpenMPIfPresent(build_ext):
+    def build_extensions(self) -> None:
+        """Each instruction set's file takes many seconds, and setuptools would compile them one after another."""
+        compile_files = self.compiler.compile
+
+        def compile_in_parallel(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+        self.compiler.compile = compile_in_parallel
+        super().build_extensions()
+
     def build_extension(self, extension: Extension) -> None:
         try:
             super().build_extension(extension)

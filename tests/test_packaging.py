@@ -1,4 +1,7 @@
-"""The package as users install it, away from the checkout."""
+"""The package as users install it, away from the checkout.
+
+Where Debian's ccache is installed, the builds share their object files, which take most of a minute to compile.
+"""
 
 import os
 import shutil
@@ -15,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def run(*command, cwd, **variables):
+    variables["PATH"] = os.pathsep.join(["/usr/lib/ccache", os.environ["PATH"]])
     done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
@@ -45,7 +49,8 @@ def install_and_generate(requirement, folder, **variables):
         f"runpy.run_path({str(site / 'bin/hf-quant-cache')!r}, run_name='__main__')"
     )
     arguments = ["generate", saved_model(folder / "model"), "w1 w2 w3", "--max-new-tokens", "8", "--device", "cpu"]
-    return run(sys.executable, "-c", script, *arguments, cwd=folder, PYTHONPATH=str(site))
+    paths = os.pathsep.join(map(str, (site, ROOT / "tests/bench/startup")))
+    return run(sys.executable, "-c", script, *arguments, cwd=folder, PYTHONPATH=paths)
 
 
 def test_a_wheel_built_from_the_source_archive_runs_on_the_native_kernel(source, tmp_path):

@@ -60,7 +60,8 @@ def _fault(subject: Subject, tiling: Tiling | None) -> str | None:
     torch.set_num_threads(1)
     _use(subject, tiling)
     try:
-        trial = Trial("triton", subject.device, subject.sizes.layout(subject.dtype))
+        lengths = (TOY.long_context, TOY.long_step) if subject.sizes == TOY else ()
+        trial = Trial("triton", subject.device, subject.sizes.layout(subject.dtype), *lengths)
         trial.prefill() if subject.is_long else trial.decode()
     except Exception as error:
         return f"{type(error).__name__}: {str(error)[-300:]}"

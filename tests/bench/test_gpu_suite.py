@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -14,9 +15,10 @@ SCRIPT = Path(__file__).parents[2] / "scripts/gpu_suite.py"
 
 @pytest.mark.slow
 @pytest.mark.offline_compile
-def test_the_suite_rehearses_in_the_interpreter(tmp_path):
+def test_the_suite_rehearses_in_the_interpreter(tmp_path, monkeypatch):
     from hf_quant_cache.ops.triton.plans import Tiling
 
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
     subprocess.run(
         [sys.executable, SCRIPT, file := tmp_path / "results.json", "--toy", "--seconds", "3000"], check=True
     )

@@ -1,20 +1,14 @@
 """The Triton kernels, compiled for GPUs that need not be present. A compilation takes seconds, so each case differs."""
 
-import json
-import os
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 
+from ..ops.compiling import printed_by
+
 pytest.importorskip("triton")
 pytestmark = pytest.mark.offline_compile
-
-
-def compiled(target, *cases):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "hf_quant_cache.bench.machine_code", target, *cases]
-    return [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
+compiled = partial(printed_by, "hf_quant_cache.bench.machine_code")
 
 
 def test_every_kernel_compiles_to_lean_code():

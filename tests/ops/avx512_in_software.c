@@ -1,5 +1,6 @@
 /* The AVX-512 build for a processor that has only AVX2. SIMDe computes each of its intrinsics in plain C. */
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE /* Halves the time to compile. */
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <stdlib.h>
@@ -19,6 +20,7 @@
 #define widen_eight_bytes(x) _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(x))
 #define _mm512_cvtepi16_epi32(x) BY_HALVES(__m512i, _mm256_cvtepi16_epi32, __m128i, x)
 #define _mm512_cvtph_ps(x) BY_HALVES(__m512, _mm256_cvtph_ps, __m128i, x)
+#undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, rounding) BY_HALVES(__m256i, _mm256_cvtps_ph, __m256, x, rounding)
 
 #define __asm__(...) /* The kernels only pin sums to registers with it, and no register is this wide. */

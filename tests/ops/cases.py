@@ -82,11 +82,15 @@ class Case:
             exact = ops.Exact(firsts[::2], recents, table.new_tensor(marks))
         return store, ops.Context(table, self.tokens, window, self.tokens - window, window, exact), schemes
 
-    def filled(self, backend, states=None):
-        """A store, its context, and the float64 keys and values that its columns stand for."""
+    def filled(self, backend, states=None, tests_writing=True):
+        """A store, its context, and the float64 keys and values that its columns stand for.
+
+        Writing takes Triton's interpreter longer than attending, so a test may leave it to the reference there.
+        """
         states = states or self.states()
         store, context, schemes = self.empty(backend, states)
-        ops.write(store, context, *(side.to(backend.device) for side in states))
+        writer = store._replace(backend="reference") if backend.is_interpreted and not tests_writing else store
+        ops.write(writer, context, *(side.to(backend.device) for side in states))
         return store, context, expected_states(store, context, states, schemes)
 
 
@@ -133,13 +137,17 @@ def round_trip(states, scheme, dtype, centres=None, is_exact=None):
 
 def exact_attention(query, keys, values, *scoring, **options):
     weights = exact_scores(query, keys, *scoring, **options).softmax(-1)[..., : keys.shape[2]].nan_to_num(0.0)
-    return (weights @ values.repeat_interleave(query.shape[1] // values.shape[1], 1)).transpose(1, 2)
+    return _grouped_product(weights, values).transpose(1, 2)
+
+
+def _grouped_product(rows, matrices):
+    """Consecutive heads of `rows` share one of `matrices`."""
+    return (rows.unflatten(1, (matrices.shape[1], -1)).flatten(2, 3) @ matrices).view(*rows.shape[:3], -1)
 
 
 def exact_scores(query, keys, mask=None, scale=None, softcap=None, sinks=None):
     """`[batch, heads, query length, tokens]`, and then the sink."""
-    keys = keys.repeat_interleave(query.shape[1] // keys.shape[1], 1)
-    scores = query.cpu().double() @ keys.mT * (scale or query.shape[-1] ** -0.5)
+    scores = _grouped_product(query.cpu().double(), keys.mT) * (scale or query.shape[-1] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:

@@ -57,21 +57,27 @@ def check_plan(layout):
     ops.write(store._replace(backend="reference"), context._replace(length=1), values, keys)
     plan, scoring = ops.Plan(context), ops.Scoring(0.1, mask=torch.ones(1, 1, 1, 2, dtype=torch.bool))
 
-    def step(plan, query, calls):
+    def step(plan, query, is_repeated=False):
         ours, theirs = (store._replace(pages=store.pages.clone(), backend=name) for name in ("triton", "reference"))
         results = []
-        files = calls_of(lambda: results.extend(plan.attend(ours, None, query, scoring, (keys, values), None, True)))
-        assert calls is None or len(files) == len(set(files)) == calls, files
+
+        def run():
+            results.extend(plan.attend(ours, None, query, scoring, (keys, values), return_lse=True))
+
+        if is_repeated:
+            assert [file.name for file in calls_of(run)] == ["plan.py", "operations.py"]
+        else:
+            run()
         expected = ops.attend(theirs, context, query, scoring, (keys, values), return_lse=True)
         torch.testing.assert_close(results, list(expected), rtol=0.01, atol=0.01)
 
-    step(plan, query, None)
+    step(plan, query)
     with patch.object(Launcher, "compiled_for", side_effect=LookupError):
-        step(plan, -query, 2)
-        step(ops.Plan(context), 2 * query, None)
+        step(plan, -query, is_repeated=True)
+        step(ops.Plan(context), 2 * query)
         for each in (plan, ops.Plan(context)):
             with pytest.raises(LookupError):
-                step(each, offset(query), None)
+                step(each, offset(query))
 
 
 def main(target, *cases):

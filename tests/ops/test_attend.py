@@ -83,7 +83,7 @@ def test_a_long_step_sees_the_codes_before_it_and_its_own_tokens_as_they_are(bac
         st.booleans(),
     )
     def run(case, group, steps, causal_window, has_extras):
-        store, context, stored = case.filled(backend)
+        store, context, stored = case.filled(backend, tests_writing=False)
         context = context._replace(columns=context.columns + steps + 5)  # A fixed cache has columns to spare.
         own = replace(case, tokens=steps, seed=case.seed + 1).states()
         query, used = make_query(case, group, steps), context.columns - 5
@@ -104,7 +104,7 @@ def test_a_long_step_sees_the_codes_before_it_and_its_own_tokens_as_they_are(bac
 @pytest.mark.parametrize(("steps", "window"), [(3, 10**6), (16, 30), (70, 50)])
 def test_causal_rows_need_no_mask(backend, steps, window):
     case = Case(padding=0)
-    store, context, exact = case.filled(backend)
+    store, context, exact = case.filled(backend, tests_writing=False)
     query = make_query(case, steps=steps)
     output = attend(backend, store, context, query, causal_window=window)
     assert_rows_close(output, exact_attention(query, *exact, causal_mask(steps, case.tokens, window)), backend)
@@ -138,11 +138,13 @@ def test_new_tokens_are_written_first(backend, code, scales, tokens, steps):
 
 @pytest.mark.parametrize("code", [*CODES, *NARROW_CODES])
 @pytest.mark.parametrize("scales", ["dynamic", "static"])
-def test_long_context_in_several_splits(backend, code, scales):
+def test_long_context_in_several_splits(backend, code, scales, two_threads):
     if code in NARROW_CODES and scales == "static":
         pytest.skip("no such format")
-    case = Case(code, scales, padding=3, batch=1, tokens=1100 if backend.is_interpreted else 20_011)
-    store, context, exact = case.filled(backend)
+    # Only a GPU has more splits with more tokens.
+    tokens = 1100 if backend.is_interpreted else 20_011 if backend.name == "triton" or code == "int8" else 4111
+    case = Case(code, scales, padding=3, batch=1, tokens=tokens)
+    store, context, exact = case.filled(backend, tests_writing=False)
     mask = torch.arange(case.tokens).view(1, 1, 1, -1) > case.tokens * 0.6  # Whole splits see nothing.
     for chosen in (None, mask):
         check(backend, store, context, exact, make_query(case), chosen, scale=0.1)
@@ -181,7 +183,7 @@ def test_a_row_that_sees_nothing_is_zero(backend):
     case = Case()
     mask = torch.ones(2, 1, 1, case.tokens, dtype=torch.bool)
     mask[0] = False
-    output = check(backend, *case.filled(backend), make_query(case), mask)
+    output = check(backend, *case.filled(backend, tests_writing=False), make_query(case), mask)
     assert not output[0].any()
     assert output[1].all()
 
@@ -190,7 +192,7 @@ def test_eager_style_mask_of_the_lowest_float(backend):
     case = Case()
     mask = torch.zeros(2, 1, 1, case.tokens)
     mask[0, ..., :140] = torch.finfo(torch.float32).min
-    check(backend, *case.filled(backend), make_query(case), mask)
+    check(backend, *case.filled(backend, tests_writing=False), make_query(case), mask)
 
 
 @pytest.mark.parametrize("code", ["int8", "fp8", "int4"])
@@ -227,14 +229,14 @@ def test_a_nan_query_gives_nan(backend):
     case = Case(tokens=40)
     query = make_query(case).to(backend.device)
     query[0, 1, 0, 3] = torch.nan
-    output = attend(backend, *case.filled(backend)[:2], query)
+    output = attend(backend, *case.filled(backend, tests_writing=False)[:2], query)
     assert output.isnan().all(-1).flatten().tolist() == [False, True] + [False] * 10
 
 
 @pytest.mark.parametrize("code", CODES)
 def test_each_sequence_has_its_own_length_and_bad_pages_are_skipped(backend, code):
     case = Case(code, batch=3, tokens=200, page_tokens=16)
-    store, context, exact = case.filled(backend)
+    store, context, exact = case.filled(backend, tests_writing=False)
     ends = torch.tensor([17, 200, 10**12])
     context.block_table[1, 2], context.block_table[1, 5] = -1, len(store.pages)
     context = context._replace(length=ends.to(backend.device))
@@ -247,7 +249,7 @@ def test_each_sequence_has_its_own_length_and_bad_pages_are_skipped(backend, cod
 
 def test_the_tolerance_catches_one_wrong_token(backend):
     case = Case(tokens=40)
-    store, context, exact = case.filled(backend)
+    store, context, exact = case.filled(backend, tests_writing=False)
     query = make_query(case)
     output = attend(backend, store, context._replace(length=39), query)
     with pytest.raises(AssertionError):

@@ -1,7 +1,6 @@
 """The log-sum-exp, by which the results over parts of a context merge into the whole."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -35,13 +34,11 @@ def assert_lse_close(actual, scores, backend, byte_weights=False):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("steps", "softcap"), [(1, None), (3, 4.0), (20, None)])
-def test_two_halves_merge_into_the_whole(backend, name, steps, softcap, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(2)  # One thread would not split.
+def test_two_halves_merge_into_the_whole(backend, name, steps, softcap, two_threads):
     case = replace(CASES[name], batch=1, heads=2 - (name == "splits"))
     if backend.is_interpreted:
         case = replace(case, tokens=min(case.tokens, 600))
-    store, context, history = case.filled(backend)
+    store, context, history = case.filled(backend, tests_writing=False)
     query, sinks, cut = make_query(case, 2, steps) / 2, 3 + torch.randn(2 * case.heads), case.tokens // 2 + 7
     own = replace(case, tokens=steps, seed=1).states() if steps > 16 else None
     if own:
@@ -61,7 +58,7 @@ def test_two_halves_merge_into_the_whole(backend, name, steps, softcap, request)
 @pytest.mark.parametrize("sinks", [None, torch.tensor([-200.0, 0.0, 300.0])])
 def test_a_row_that_sees_nothing_has_only_its_sink(backend, sinks):
     case = Case(tokens=40, heads=1, padding=0)
-    store, context, (keys, _) = case.filled(backend)
+    store, context, (keys, _) = case.filled(backend, tests_writing=False)
     query, mask = make_query(case), torch.tensor([False, True]).view(2, 1, 1, 1).expand(2, 1, 1, 40)
     output, lse = attend(backend, store, context, query, mask=mask, sinks=sinks, return_lse=True)
     assert lse[0].isneginf().all() == (sinks is None)

@@ -21,6 +21,7 @@ from .test_attend import causal_mask, make_query
 pytestmark = pytest.mark.slow
 
 KERNELS, TESTS = Path(cpu.__file__).parent, Path(__file__).parent
+BUILD = cpu._kernels.build_name()
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 BUILD_OF_PROCESSOR = {"cortex-a72": "portable", "neoverse-n1": "dotprod"}
 CASES = [  # With the query heads for each KV head, and the query length.
@@ -52,11 +53,13 @@ def test_arm_agrees_with_this_processor_and_with_float64_attention(tmp_path):
 
 
 @pytest.mark.skipif(
-    cpu._kernels.build_name() not in ("avx2", "avx512") or not Path("/usr/include/simde").exists(),
-    reason="needs AVX2 and SIMDe",
+    BUILD != "avx512" and (BUILD != "avx2" or not Path("/usr/include/simde").exists()),
+    reason="needs AVX-512, or AVX2 and SIMDe",
 )
 def test_avx512_agrees_too_and_leaves_heads_of_half_a_strip_to_avx2(tmp_path):
-    sources = [TESTS / "avx512_in_software.c", *set(KERNELS.glob("build*.c")) - {KERNELS / "build_avx512.c"}]
+    sources = set(KERNELS.glob("build*.c"))
+    if BUILD != "avx512":
+        sources ^= {KERNELS / "build_avx512.c", TESTS / "avx512_in_software.c"}
     program = compile_program(
         tmp_path, "gcc", "-mavx2", "-mfma", "-mf16c", "-D__builtin_cpu_supports(name)=1", *sources
     )

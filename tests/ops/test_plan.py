@@ -43,7 +43,7 @@ def layers(backend):
             states = [side * factor for side in replace(case, seed=index).states()]
             store, context, _ = case.empty(backend, states)
             states = [side.to(backend.device) for side in states]
-            ops.write(store, context._replace(length=69), *(side[:, :, :69] for side in states))
+            ops.write(store._replace(backend="reference"), context._replace(length=69), *(x[:, :, :69] for x in states))
             layer = {"store": store, "exact": context.exact, "new": tuple(side[:, :, 69:] for side in states)}
             layer |= {"query": make_query(case).to(backend.device) / factor, "scale": 0.2}
             yield context, layer | {name: change(layer.get(name)) for name, change in changes.items()}

@@ -80,7 +80,7 @@ def test_a_row_has_the_codes_and_reads_of_its_sequence_alone(backend):
 
 @pytest.mark.parametrize(("kind", "steps"), [("new", 1), ("new", 5), ("own", 30), ("stored", 3)])
 def test_attention_counts_in_common_positions(backend, kind, steps):
-    @settings(max_examples=examples_for(backend) // 4)
+    @settings(max_examples=3 if backend.name == "triton" else 15)
     @given(cases, HELD, st.sampled_from([0, 25, 10**6]), st.booleans())
     def run(case, held, causal_window, has_mask):
         store, context, states = shifted(backend, case, held)

@@ -3,15 +3,10 @@
 A compilation takes seconds, so the formats are spread over the kernels.
 """
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from ..shared import shared_path
+from .compiling import printed_by
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.offline_compile
@@ -19,15 +14,8 @@ pytestmark = pytest.mark.offline_compile
 
 def emulated(target, *cases):
     """The program compares each operation with the reference, and says what ran."""
-    paths = [
-        shared_path("ptx_emulator"),
-        Path(__file__).parents[2],
-        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-    ]
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-    output = subprocess.check_output([sys.executable, "-m", "tests.ops.emulated", target, *cases], env=environment)
-    return [json.loads(line) for line in output.splitlines()]
+    path = [shared_path("ptx_emulator")]
+    return printed_by("tests.ops.emulated", target, *cases, path=path, DISABLE_PTXAS_OPT="1")  # It runs only the PTX.
 
 
 def test_a_decode_step_is_one_launch_that_writes_and_merges_its_splits():
