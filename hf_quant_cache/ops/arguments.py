@@ -57,7 +57,6 @@ class Context(NamedTuple):
     origin: int  # The position of column 0 of a mask, and of what `read` returns.
     columns: int
     exact: Exact | None = None
-    counter: Tensor | None = None  # int64 []. A write copies an int `length` into it, which saves a launch.
     # Contiguous int32 [batch], not negative: histories of different lengths as one batch, padded on the left.
     shifts: Tensor | None = None
 

@@ -43,7 +43,7 @@ def check_states(store: Store, batch: int, keys: Tensor, values: Tensor) -> None
 
 
 def check_context(store: Store, context: Context, exact: Exact | None) -> None:
-    table, length, window, origin, columns, _, _, shifts = context
+    table, length, window, origin, columns, _, shifts = context
     device = store.pages.device
     if window < 0 or origin < 0 or columns < 0 or window + origin + columns >= POSITION_LIMIT:
         raise ValueError(f"A window, an origin and columns must be positive, and below {POSITION_LIMIT} together.")

@@ -34,7 +34,7 @@ def _unflatten(arguments: tuple[Any, ...]) -> tuple[Store, Context]:
     layout, length, window, origin, columns = numbers
     exact = None if marks is None else Exact(memory[1], memory[2], marks)
     length = length if length_tensor is None else length_tensor
-    context = Context(table, length, window, origin, columns, exact, shifts=shifts)
+    context = Context(table, length, window, origin, columns, exact, shifts)
     return Store(LAYOUTS[int(layout)], memory[0], constants, backend), context
 
 

@@ -123,9 +123,8 @@ def test_new_tokens_are_written_first(backend, code, scales, tokens, steps):
     for each, its_context in ((store, context), (apart, apart_context)):
         ops.write(each, its_context._replace(length=tokens - steps), *old)
     ops.write(apart, apart_context, *new)
-    query, counter = make_query(case, steps=steps), torch.tensor(0, device=backend.device)
-    output = attend(backend, store, context._replace(counter=counter), query, new=new)
-    assert counter == tokens
+    query = make_query(case, steps=steps)
+    output = attend(backend, store, context, query, new=new)
     read = ops.read(store, context)
     assert_rows_close(output, exact_attention(query, *(side.cpu().double() for side in read)), backend)
     for ours, theirs, expected in zip(

@@ -47,7 +47,6 @@ BAD_CONTEXTS = {
     "at least one entry": lambda context: context._replace(block_table=context.block_table[:, :0]),
     "axis 0 of length": lambda context: context._replace(length=torch.tensor([5])),
     "an origin and columns": lambda context: context._replace(origin=-1),
-    "counter has the wrong dtype": lambda context: context._replace(counter=torch.tensor(0).int()),
     "axis 0 of shifts": lambda context: context._replace(shifts=torch.zeros(3).int()),
     "need exact tokens": lambda context: context._replace(exact=None),
     "firsts must not be empty": lambda context: with_exact(context, firsts=context.exact.firsts[:0]),

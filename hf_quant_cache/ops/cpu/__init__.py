@@ -65,7 +65,7 @@ def _store(store: Store) -> tuple:
 
 
 def _context(store: Store, context: Context, exact: Exact | None) -> tuple:
-    table, length, window, origin, columns, _, counter, shifts = context
+    table, length, window, origin, columns, _, shifts = context
     return (
         *_store(store),
         to_dlpack(table),
@@ -74,7 +74,6 @@ def _context(store: Store, context: Context, exact: Exact | None) -> tuple:
         origin,
         columns,
         exact and tuple(map(to_dlpack, exact)),
-        None if counter is None else to_dlpack(counter),
         None if shifts is None else to_dlpack(shifts),
     )
 

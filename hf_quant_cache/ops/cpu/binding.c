@@ -104,7 +104,7 @@ static bool open_exact(Context *context, PyObject *exact) {
     return tensor;
 }
 
-static bool open_length(Context *context, PyObject *length, PyObject *counter) {
+static bool open_length(Context *context, PyObject *length) {
     if (!PyLong_Check(length)) {
         const Tensor *tensor = open_tensor(length, "length");
         if (!tensor || !open_dense(length, "length", TYPE_INT, 64, tensor->ndim > 0, &context->batch, 0)) return false;
@@ -112,21 +112,17 @@ static bool open_length(Context *context, PyObject *length, PyObject *counter) {
         return true;
     }
     context->length = PyLong_AsLongLong(length);
-    if (PyErr_Occurred()) return false;
-    if (counter == Py_None) return true;
-    const Tensor *tensor = open_dense(counter, "counter", TYPE_INT, 64, 0, NULL, 0);
-    if (tensor) context->counter = data_of(tensor);
-    return tensor;
+    return !PyErr_Occurred();
 }
 
 static int open_context(PyObject *arguments, void *target) {
     Context *context = target;
-    PyObject *layout, *pages, *constants, *table_capsule, *length, *exact, *counter, *shifts_capsule;
+    PyObject *layout, *pages, *constants, *table_capsule, *length, *exact, *shifts_capsule;
     long long window, origin, columns;
     int threads;
     REQUIRE(PyTuple_Check(arguments), "the context must be a tuple");
-    if (!PyArg_ParseTuple(arguments, "OOOiOOLLLOOO", &layout, &pages, &constants, &threads, &table_capsule, &length,
-                          &window, &origin, &columns, &exact, &counter, &shifts_capsule) ||
+    if (!PyArg_ParseTuple(arguments, "OOOiOOLLLOO", &layout, &pages, &constants, &threads, &table_capsule, &length,
+                          &window, &origin, &columns, &exact, &shifts_capsule) ||
         !open_store(context, layout, pages, constants))
         return 0;
     REQUIRE((window | origin | columns) >> 40 == 0, "a window, an origin and columns must be 0 to 2**40");
@@ -141,7 +137,7 @@ static int open_context(PyObject *arguments, void *target) {
         if (!shifts) return 0;
         context->shifts = data_of(shifts);
     }
-    return open_exact(context, exact) && open_length(context, length, counter);
+    return open_exact(context, exact) && open_length(context, length);
 }
 
 static bool open_states(Array pair[2], int is_value, PyObject *capsule, const Context *context, int64_t tokens) {
@@ -154,10 +150,8 @@ static bool open_pair(Array pair[2], PyObject *keys, PyObject *values, const Con
            open_states(pair, VALUES, values, context, pair[KEYS].shape[2]);
 }
 
-static bool write_and_count(const Context *context, const Array states[2]) {
-    if (states[KEYS].data && !kernels_for(kernels, &context->layout)->write(context, states)) return false;
-    if (context->counter) *context->counter = context->length;
-    return true;
+static bool write_any(const Context *context, const Array states[2]) {
+    return !states[KEYS].data || kernels_for(kernels, &context->layout)->write(context, states);
 }
 
 static PyObject *write_states(PyObject *module, PyObject *arguments) {
@@ -169,7 +163,7 @@ static PyObject *write_states(PyObject *module, PyObject *arguments) {
         return NULL;
     bool succeeded;
     Py_BEGIN_ALLOW_THREADS
-    succeeded = write_and_count(&context, states);
+    succeeded = write_any(&context, states);
     Py_END_ALLOW_THREADS
     if (!succeeded) return PyErr_NoMemory();
     Py_RETURN_NONE;
@@ -302,8 +296,8 @@ static PyObject *attend(PyObject *module, PyObject *const *arguments, Py_ssize_t
         if (!swap_address(pointers[i], arguments[FIRST_TENSOR + i])) return NULL;
     bool succeeded;
     Py_BEGIN_ALLOW_THREADS
-    succeeded = (!plan.new_states[KEYS].data || write_and_count(context, plan.new_states)) &&
-                kernels_for(kernels, &context->layout)->attend(context, attention);
+    succeeded =
+        write_any(context, plan.new_states) && kernels_for(kernels, &context->layout)->attend(context, attention);
     Py_END_ALLOW_THREADS
     if (!succeeded) return PyErr_NoMemory();
     Py_RETURN_NONE;

@@ -46,7 +46,6 @@ typedef struct {
     int64_t length;         /* Used where `lengths` is NULL. */
     const int64_t *lengths; /* [batch], or [1] with `lengths_step` 0. */
     int64_t lengths_step;
-    int64_t *counter;
     const int32_t *shifts; /* [batch], or NULL. */
 
     Array firsts, recents; /* int16 */

@@ -14,8 +14,6 @@ from .reading import balance_of, exact_states, marks_of, static_scales
 @torch.no_grad()
 def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
     count, page_tokens = keys.shape[2], store.layout.page_tokens
-    if context.counter is not None:
-        context.counter.fill_(context.length)
     if not count:
         return
     shifts = shifts_of(context)

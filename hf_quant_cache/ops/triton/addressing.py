@@ -40,7 +40,7 @@ class Head(NamedTuple):
 @triton.jit
 def open_head(memory: tl.tuple, counts: tl.tuple, sequence: tl.tensor, head: tl.tensor, L: tl.constexpr) -> Head:
     pages, constants, firsts, recents, marks = memory[0]
-    page_stride, firsts_stride, table, lengths, lengths_stride, shifts, _ = memory[1]
+    page_stride, firsts_stride, table, lengths, lengths_stride, shifts = memory[1]
     page_count, firsts_count, recents_count, entries, length, origin = counts
     if lengths is not None:
         length = tl.minimum(tl.maximum(tl.load(lengths + sequence * lengths_stride), 0), POSITION_LIMIT).to(tl.int32)

@@ -30,7 +30,7 @@ from .rotation import rotate_query, unrotate
 from .rounding import round_to
 from .softmax import LOG2_E, Rows, add_tokens, log_sum_exp, normalised, product, restrict
 from .splits import merge_splits
-from .writing import count_length, new_states, write_codes, write_exact
+from .writing import new_states, write_codes, write_exact
 
 
 @triton.jit
@@ -109,7 +109,6 @@ def attention_kernel(
     h = open_head(memory, (page_count, firsts_count, recents_count, entries, length, origin), sequence, head, L)
     exact_from = tl.maximum(h.recent_from, h.length - RECENT_TOKENS)
     if T.writes:
-        count_length(memory, length)
         is_written = h.length <= h.origin + columns
         new_keys = new_states(keys, sequence, head, h.length - 1)
         new_values = new_states(values, sequence, head, h.length - 1)

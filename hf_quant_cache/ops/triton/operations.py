@@ -26,10 +26,8 @@ plans: dict[tuple[Any, ...], AttentionPlan] = {}
 
 def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
     if not keys.numel():
-        if context.counter is not None:
-            context.counter.fill_(context.length)
         return
-    memory, counts = _describe_context(store, context, context.exact, context.counter)
+    memory, counts = _describe_context(store, context, context.exact)
     launch, grid, numbers = _write_launch(store, context, counts, keys)
     scratch_of(launch.device)  # A prompt comes before any CUDA graph, which would own what is allocated in it.
     launch(grid, launch.device.current_stream(), (memory, _strided(keys), _strided(values)), numbers)
@@ -57,13 +55,13 @@ def read(store: Store, context: Context, wanted: tuple[bool, bool]) -> tuple[Ten
         empty_states(store, context, side) if is_wanted else None
         for side, is_wanted in zip(store.layout.sides, wanted, strict=True)
     )
-    table, _, window, origin, columns, exact, _, shifts = context
+    table, _, window, origin, columns, exact, shifts = context
     if columns and len(table) and any(wanted):
         launch = read_launcher(store.layout, describe(table.device))
         block = launch.facts[1].block
         lead = origin % block if shifts is None else block - 1  # Of the first block, before column 0.
         blocks = -(-(lead + columns) // block)
-        memory, counts = _describe_context(store, context, exact, None)
+        memory, counts = _describe_context(store, context, exact)
         grid = (len(table) * store.layout.heads * blocks, 2, 1)
         numbers = (*counts, window, columns, blocks)
         launch(grid, launch.device.current_stream(), (memory, (keys, values)), numbers)
@@ -106,8 +104,8 @@ def attend(
     _, _, sinks, mask, _, qk_scale, v_scale = scoring
     keys, values = new or own or (None, None)
     firsts, recents, marks = exact or (None, None, None)
-    addresses = 0
-    for tensor in (pages, constants, firsts, recents, marks, query, keys, values, mask, sinks, qk_scale, v_scale):
+    addresses = pages.data_ptr() | query.data_ptr()
+    for tensor in (constants, firsts, recents, marks, keys, values, mask, sinks, qk_scale, v_scale):
         if tensor is not None:
             addresses |= tensor.data_ptr()
     planned, is_aligned = memo.of_step, not addresses & 15
@@ -150,8 +148,8 @@ def _plan(
     """`compiled` keeps the kernels of this signature from step to step. It is None if a tensor is not aligned."""
     layout, device, (batch, query_heads, steps, _) = store.layout, describe(query.device), query.shape
     scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
-    _, _, window, _, columns, _, counter, _ = context
-    memory, counts = _describe_context(store, context, exact, new and counter)
+    window, columns = context.window, context.columns
+    memory, counts = _describe_context(store, context, exact)
     pair = new or own
     keys, values = (_strided(pair[0]), _strided(pair[1])) if pair else [(None, None)] * 2
     rows, scratch, stream = _strided(query), scratch_of(device), device.current_stream()
@@ -197,12 +195,10 @@ def _strided(states: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
     return states, (strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1))
 
 
-def _describe_context(
-    store: Store, context: Context, exact: Exact | None, counter: Tensor | None
-) -> tuple[Arguments, Arguments]:
+def _describe_context(store: Store, context: Context, exact: Exact | None) -> tuple[Arguments, Arguments]:
     """What `open_head` takes: the layer's own tensors with what layers share, and the counts."""
     _, pages, constants, _ = store
-    table, length, _, origin, _, _, _, shifts = context
+    table, length, _, origin, _, _, shifts = context
     lengths = lengths_stride = firsts = firsts_stride = recents = marks = None
     page_count, firsts_count, recents_count = pages.shape[0], 0, 0
     if isinstance(length, Tensor):
@@ -211,6 +207,6 @@ def _describe_context(
         firsts, recents, marks = exact
         firsts_count, recents_count = firsts.shape[0], recents.shape[0]
         firsts_stride = firsts.stride(0) * (firsts_count > 1)
-    shared = pages.stride(0) * (page_count > 1), firsts_stride, table, lengths, lengths_stride, shifts, counter
+    shared = pages.stride(0) * (page_count > 1), firsts_stride, table, lengths, lengths_stride, shifts
     counts = page_count, firsts_count, recents_count, table.shape[1], min(max(length, 0), POSITION_LIMIT), origin
     return ((pages, constants, firsts, recents, marks), shared), counts

@@ -165,13 +165,6 @@ def new_states(states: tl.tuple, sequence: tl.tensor, head: tl.tensor, start: tl
 
 
 @triton.jit
-def count_length(memory: tl.tuple, length: tl.tensor) -> None:
-    counter = memory[1][6]
-    if counter is not None:
-        tl.store(counter, length.to(tl.int64), tl.program_id(0) + tl.program_id(1) == 0)
-
-
-@triton.jit
 def _write_side(h: Head, new: tl.tuple, part: tl.tensor, CHUNK: tl.constexpr, L: tl.constexpr, S: tl.constexpr) -> None:
     write_codes(h, new, part, CHUNK, L, S)
     if L.is_centred:  # noqa: SIM102 - one condition is settled at compile time, the other at run time.
@@ -205,7 +198,6 @@ def write_kernel(
     part, owner = tl.program_id(0) % parts, tl.program_id(0) // parts
     sequence, head = owner // L.heads, owner % L.heads
     h = open_head(memory, (page_count, firsts_count, recents_count, entries, length, origin), sequence, head, L)
-    count_length(memory, length)
     if h.length <= h.origin + columns:
         if tl.program_id(1) == 0:
             _write_side(h, new_states(keys, sequence, head, h.length - tokens), part, T.chunk, L, L.keys)
