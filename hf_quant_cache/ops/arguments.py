@@ -16,7 +16,10 @@ Pair = tuple[Tensor, Tensor]  # Keys and values, each [batch, heads, tokens, wid
 
 
 class Store(NamedTuple):
-    """One layer's pages. Slots that hold no token may hold any bytes."""
+    """One layer's pages. Slots that hold no token may hold any bytes.
+
+    Its tensors, like those of `Exact`, start at a multiple of 16 bytes.
+    """
 
     layout: Layout
     # uint8 [pages, heads, page_bytes]. The first axis may have any stride that is a multiple of `ALIGNMENT`.

@@ -38,7 +38,8 @@ class Plan:
         """`ops.attend` on one layer, or the reason why the kernels cannot take this query and scoring.
 
         Calls with one signature differ only in addresses. Until the context is long, a GPU waits for this function, so
-        it calls no helper for the usual tensors, and asks for the strides only of those that are not contiguous.
+        it calls no helper for the usual tensors. A size in bytes is a third as costly to ask for as a shape, and
+        tells enough of a contiguous tensor whose shape follows from the layout.
         """
         layout, pages, _, backend = store
         scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
@@ -46,20 +47,21 @@ class Plan:
         if pair := new or own:
             keys, values = pair
             states = (
-                (type(keys), keys.dtype, keys.device, keys.shape, keys.is_contiguous() or keys.stride()),
-                (type(values), values.dtype, values.device, values.shape, values.is_contiguous() or values.stride()),
-            )
+                type(keys), keys.dtype, keys.device, type(values), values.dtype, values.device,
+                keys.nbytes if keys.is_contiguous() else (keys.shape, keys.stride()),
+                values.nbytes if values.is_contiguous() else (values.shape, values.stride()),
+            )  # fmt: skip
         if exact is not None:
             firsts, recents, marks = exact
             rows = firsts.nbytes, firsts.is_contiguous() or firsts.stride(), recents.nbytes, marks.nbytes
         signature = (
-            (type(query), query.dtype, query.device, query.shape, query.is_contiguous() or query.stride()),
-            (layout, backend, pages.device, pages.nbytes, pages.is_contiguous() or pages.stride(), rows),
-            (states, new is None, own is None, scale, softcap, causal_window, return_lse),
+            layout, backend, pages.device, pages.nbytes, pages.is_contiguous() or pages.stride(), rows,
+            type(query), query.dtype, query.device, query.shape, query.is_contiguous() or query.stride(),
+            states, new is None, own is None, scale, softcap, causal_window, return_lse,
             sinks is qk_scale is v_scale is None or _forms_of(sinks, qk_scale, v_scale),
             mask is None or (type(mask), mask.dtype, mask.device),
             mask is None or (mask.shape, mask.is_contiguous() or mask.stride()),  # Last: it changes with each step.
-        )
+        )  # fmt: skip
         latest, memo = self._latest
         if signature != latest:
             if (memo := self._memos.get(signature)) is None:
@@ -80,7 +82,7 @@ class Plan:
     ) -> Any:
         context, batch = self.context, self.context.block_table.shape[0]
         check_context(store, context, exact)
-        lasting = _lasting(signature[:-1], batch)
+        lasting, mask = _lasting(signature[:-1], batch), scoring.mask
         if not lasting:
             if new and own:
                 raise ValueError("A step's tokens are either new or its own, not both.")
@@ -88,20 +90,18 @@ class Plan:
                 check_states(store, batch, *pair)
             if problem := query_problem(store, batch, query, scoring, own):
                 return problem
-            lasting["is_checked"] = True
-        if scoring.mask is not None and (problem := mask_problem(query, scoring.mask, context.columns)):
+            lasting["is_plain"] = all(map(_is_plain, (query, scoring.sinks, *(pair or ()))))
+        if mask is not None and (problem := mask_problem(query, mask, context.columns)):
             return problem
 
-        memo = Memo(kernels(store.backend), lasting)
-        given = (query, scoring.sinks, scoring.mask, *(new or own or (None, None)))
-        plain: list[Any] = [tensor if tensor is None else with_contiguous_rows(tensor) for tensor in given]
-        if list(map(id, plain)) == list(map(id, given)):
-            self._memos[signature] = memo
+        if lasting["is_plain"] and _is_plain(mask):
+            memo = self._memos[signature] = Memo(kernels(store.backend), lasting)
             self._latest = signature, memo
         else:  # The signature says nothing about copies, so they are planned at every call.
+            memo, given = Memo(kernels(store.backend), {}), (query, scoring.sinks, mask, *(new or own or (None, None)))
+            plain: list[Any] = [tensor if tensor is None else with_contiguous_rows(tensor) for tensor in given]
             query, sinks, mask, keys, values = plain
-            scoring, memo.of_signature = scoring._replace(sinks=sinks, mask=mask), {}
-            new, own = new and (keys, values), own and (keys, values)
+            new, own, scoring = new and (keys, values), own and (keys, values), scoring._replace(sinks=sinks, mask=mask)
         return memo.kernels.attend(store, context, exact, query, scoring, new, own, return_lse, memo)
 
 
@@ -113,6 +113,10 @@ def attend_or_raise(
     if isinstance(result, str):
         raise ValueError(result)
     return result
+
+
+def _is_plain(tensor: Tensor | None) -> bool:
+    return tensor is None or with_contiguous_rows(tensor) is tensor
 
 
 def _forms_of(*tensors: Tensor | None) -> Signature:

@@ -11,11 +11,13 @@ from ..arguments import POSITION_LIMIT, Context, Exact, Memo, Pair, Scoring, Sto
 from .device import Device, describe
 from .launch import RUNTIME, Grid, Launcher, bound
 from .plans import (
+    DECODE_ROWS,
     AttentionPlan,
+    Step,
     plan_attention,
+    power_of_two,
     read_launcher,
     scatter_launcher,
-    step_of,
     write_launcher,
 )
 from .scratch import scratch_of
@@ -104,8 +106,8 @@ def attend(
     _, _, sinks, mask, _, qk_scale, v_scale = scoring
     keys, values = new or own or (None, None)
     firsts, recents, marks = exact or (None, None, None)
-    addresses = pages.data_ptr() | query.data_ptr()
-    for tensor in (constants, firsts, recents, marks, keys, values, mask, sinks, qk_scale, v_scale):
+    addresses = query.data_ptr()
+    for tensor in (keys, values, mask, sinks, qk_scale, v_scale):
         if tensor is not None:
             addresses |= tensor.data_ptr()
     planned, is_aligned = memo.of_step, not addresses & 15
@@ -114,8 +116,8 @@ def attend(
         or planned.stream != planned.device.current_stream()
         or (planned.stream and torch.cuda.is_current_stream_capturing())
     ):
-        compiled = memo.of_signature if is_aligned else None
-        planned = memo.of_step = _plan(store, context, exact, query, scoring, new, own, return_lse, compiled)
+        planned = _plan(store, context, exact, query, scoring, new, own, return_lse, memo.of_signature, is_aligned)
+        memo.of_step = planned
     _, device, shape, shared, (key_strides, value_strides, query_strides), room, launches = planned
     if device.index >= 0 and device.index != torch.cuda.current_device():
         with torch.cuda.device(device.index):
@@ -143,56 +145,74 @@ def _plan(
     new: Pair | None,
     own: Pair | None,
     return_lse: bool,
-    compiled: dict[Any, Any] | None,
+    kept: dict[Any, Any],
+    is_aligned: bool,
 ) -> _Planned:
-    """`compiled` keeps the kernels of this signature from step to step. It is None if a tensor is not aligned."""
+    """`kept` has what earlier steps found for this signature."""
     layout, device, (batch, query_heads, steps, _) = store.layout, describe(query.device), query.shape
     scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
     window, columns = context.window, context.columns
     memory, counts = _describe_context(store, context, exact)
-    pair = new or own
-    keys, values = (_strided(pair[0]), _strided(pair[1])) if pair else [(None, None)] * 2
-    rows, scratch, stream = _strided(query), scratch_of(device), device.current_stream()
+    keys, values = new or own or (None, None)
+    scratch, stream = scratch_of(device), device.current_stream()
+    if (strides := kept.get("strides")) is None:
+        strides = kept["strides"] = tuple(None if each is None else _strides(each) for each in (keys, values, query))
     writes, room, launches = new is not None and steps == 1 == new[0].shape[2], None, []
 
     def example() -> Arguments:
         extras, lse = (mask, sinks, qk_scale, v_scale), query.new_empty(1, dtype=torch.float32) if return_lse else None
-        return memory, keys, values, rows, extras, query.new_empty(1), lse, scratch.take(stream, 0, 0)
+        states = zip((keys, values, query), strides, strict=True)
+        return memory, *states, extras, query.new_empty(1), lse, scratch.take(stream, 0, 0)
 
     def add(count: int, launcher: Launcher, grid: Grid, numbers: Arguments) -> None:
         direct = None
-        if compiled is not None and device.capability:  # AMD's kernels also depend on the size of each storage.
-            key = launcher, *(part.data_ptr() & 15 if isinstance(part, Tensor) else part for part in memory[1])
-            if key not in compiled:
-                compiled[key] = launcher.compiled_for(example()[:count], numbers)
-            direct = bound(compiled[key], grid, stream)
+        if is_aligned and device.capability:  # AMD's kernels also depend on the size of each storage.
+            key = launcher, *[part.data_ptr() & 15 if hasattr(part, "data_ptr") else part for part in memory[1]]
+            if (compiled := kept.get(key)) is None:
+                compiled = kept[key] = launcher.compiled_for(example()[:count], numbers)
+            direct = bound(compiled, grid, stream)
         launches.append(_Launch(count, partial(launcher, grid, stream), numbers, direct, numbers + launcher.facts))
 
     if new is not None and not writes and new[0].numel():
         add(3, *_write_launch(store, context, counts, new[0]))  # Several may push others out of the exact tokens.
     if query.numel():
-        group, mask_strides = query_heads // layout.heads, (0, 0, 0) if mask is None else _strided(mask)[1]
-        step = step_of(group, steps, writes, own is not None, scoring, columns, any(mask_strides[1:]))
+        group, mask_strides = query_heads // layout.heads, (0, 0, 0) if mask is None else _strides(mask)
+        rows, is_causal = group * steps, causal_window > 0 and steps > 1
+        step = (  # The fields of `Step`, which takes longer to build.
+            8 if rows <= 8 else min(power_of_two(rows), 128),
+            own is not None or (steps > 1 and rows > DECODE_ROWS),
+            writes,
+            own is not None,
+            is_causal,
+            is_causal and (own is None or causal_window < columns),
+            mask is not None,
+            mask_strides[1] + mask_strides[2] > 0,
+            softcap != 0,
+        )
         causal_window = causal_window if 0 < causal_window < POSITION_LIMIT else POSITION_LIMIT
         numbers = (*counts, window, columns, group, steps, causal_window, *mask_strides, scale, softcap)
         if (plan := plans.get((layout, device, step))) is None:
-            plan = plans[layout, device, step] = plan_attention(layout, device, step, example(), numbers)
+            plan = plans[layout, device, step] = plan_attention(layout, device, Step(*step), example(), numbers)
         launcher, tiling, wanted = plan
-        programs = batch * layout.heads * -(-group * steps // tiling.rows)
+        programs = batch * layout.heads * -(-rows // tiling.rows)
         blocks = min(window, columns) // tiling.block + tiling.last_split_blocks
         splits = min(wanted // programs, blocks // tiling.min_blocks, tiling.most_splits) or 1
         room = scratch.take(stream, programs * splits * tiling.state_floats, (splits > 1) * programs * tiling.tickets)
         add(8, launcher, (programs, splits + tiling.writers, 1), numbers)
     kept_for = None if stream and torch.cuda.is_current_stream_capturing() else stream
     shape = batch, steps, query_heads, layout.values.width
-    return _Planned(kept_for, device, shape, memory[1], (keys[1], values[1], rows[1]), room, launches)
+    return _Planned(kept_for, device, shape, memory[1], strides, room, launches)
 
 
 def _strided(states: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
-    """With the first three strides. Along an axis of size 1 that is 0, so it broadcasts and needs no other kernel."""
     states = with_contiguous_rows(states)
-    sizes, strides = states.shape, states.stride()
-    return states, (strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1))
+    return states, _strides(states)
+
+
+def _strides(tensor: Tensor) -> tuple[int, int, int]:
+    """The first three. Along an axis of size 1 it is 0, so that the axis broadcasts and needs no other kernel."""
+    sizes, strides = tensor.shape, tensor.stride()
+    return strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1)
 
 
 def _describe_context(store: Store, context: Context, exact: Exact | None) -> tuple[Arguments, Arguments]:

@@ -10,7 +10,6 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from ...formats import E4M3, E4M3_FNUZ
-from ..arguments import Scoring
 from ..layout import TILE, Layout, Side
 from .attention import attention_kernel
 from .device import Device
@@ -61,23 +60,6 @@ class AttentionPlan(NamedTuple):
 
 def power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
-
-
-def step_of(
-    group: int, steps: int, writes: bool, has_own: bool, scoring: Scoring, columns: int, mask_has_rows: bool
-) -> Step:
-    rows, is_causal = group * steps, scoring.causal_window > 0 and steps > 1
-    return Step(
-        rows=min(max(power_of_two(rows), 8), 128),
-        is_long=has_own or (steps > 1 and rows > DECODE_ROWS),
-        writes=writes,
-        has_own=has_own,
-        is_causal=is_causal,
-        is_history_causal=is_causal and (not has_own or scoring.causal_window < columns),
-        has_mask=scoring.mask is not None,
-        mask_has_rows=mask_has_rows,
-        has_softcap=scoring.softcap != 0,
-    )
 
 
 def span_of(side: Side) -> int:
