@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hf_quant_cache import ops
@@ -80,7 +80,9 @@ def test_a_row_has_the_codes_and_reads_of_its_sequence_alone(backend):
 
 @pytest.mark.parametrize(("kind", "steps"), [("new", 1), ("new", 5), ("own", 30), ("stored", 3)])
 def test_attention_counts_in_common_positions(backend, kind, steps):
-    @settings(max_examples=3 if backend.name == "triton" else 15)
+    @settings(max_examples=1 if backend.name == "triton" else 15)
+    @example(Case("int4", heads=1, tokens=90, key_width=32, value_width=32, padding=0), [67, 2], 25, True)
+    @example(Case("fp8", heads=1, tokens=90, key_width=32, value_width=32, window=40), [23, 0], 0, False)
     @given(cases, HELD, st.sampled_from([0, 25, 10**6]), st.booleans())
     def run(case, held, causal_window, has_mask):
         store, context, states = shifted(backend, case, held)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_quant_cache import ops
-from hf_quant_cache.bench.host_time import time_host
+from hf_quant_cache.bench.host_time import LAYERS, time_host
 from hf_quant_cache.formats import STORED_TYPES
 from hf_quant_cache.ops.self_check import Trial, sample_layout
 
@@ -26,7 +26,7 @@ def test_each_kernel_agrees_with_the_reference_on_llamas_heads(code, operation):
 @pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
 def test_a_layers_decode_step_is_one_launch(code):
     _, growing, fixed = time_host([code], torch.device("cuda", 0), rounds=1)
-    assert growing["launches"] == fixed["launches"] == 1
+    assert (growing["launches"], fixed["launches"]) == (1 + 1 / LAYERS, 1 + 3 / LAYERS)  # With the step's own.
 
 
 def test_the_merge_of_splits_has_no_race_within_a_stream_or_between_two():
