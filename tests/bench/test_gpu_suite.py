@@ -28,8 +28,8 @@ def test_the_suite_rehearses_in_the_interpreter(tmp_path, monkeypatch):
     assert results["table"]["gpu_summary"][0]["long_step_over_sdpa"] > 0
     assert {row["cache"]: row["launches"] for row in results["table"]["host"]} == {
         "dynamic": 3,
-        "fp8": 1 + 1 / LAYERS,  # One for each layer, and the step's own.
-        "fp8-fixed": 1 + 3 / LAYERS,
+        "fp8": 1,
+        "fp8-fixed": 1 + 2 / LAYERS,  # The whole step has two more, which set its lengths.
     }
     assert [row.get("fault") for row in results["plans"]["plans"]] == [None] * 6
     assert len(results["plans"]["entries"]) == 2

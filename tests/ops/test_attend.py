@@ -140,8 +140,9 @@ def test_new_tokens_are_written_first(backend, code, scales, tokens, steps):
 def test_long_context_in_several_splits(backend, code, scales, two_threads):
     if code in NARROW_CODES and scales == "static":
         pytest.skip("no such format")
-    # Only a GPU has more splits with more tokens.
-    tokens = 1100 if backend.is_interpreted else 20_011 if backend.name == "triton" or code == "int8" else 4111
+    # With more tokens a GPU has more splits, and the C kernels have longer sums of rounded weights.
+    is_long = backend.name == "triton" or (backend.name == "cpu" and scales == "dynamic" and "int" in code)
+    tokens = 1100 if backend.is_interpreted else 20_011 if is_long else 4111
     case = Case(code, scales, padding=3, batch=1, tokens=tokens)
     store, context, exact = case.filled(backend, tests_writing=False)
     mask = torch.arange(case.tokens).view(1, 1, 1, -1) > case.tokens * 0.6  # Whole splits see nothing.

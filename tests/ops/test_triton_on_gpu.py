@@ -26,7 +26,8 @@ def test_each_kernel_agrees_with_the_reference_on_llamas_heads(code, operation):
 @pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
 def test_a_layers_decode_step_is_one_launch(code):
     _, growing, fixed = time_host([code], torch.device("cuda", 0), rounds=1)
-    assert (growing["launches"], fixed["launches"]) == (1 + 1 / LAYERS, 1 + 3 / LAYERS)  # With the step's own.
+    # A whole step also copies its exact rows, if it has any, and a fixed one sets two lengths.
+    assert growing["launches"] == fixed["launches"] - 2 / LAYERS == 1 + (code != "fp8") / LAYERS
 
 
 def test_the_merge_of_splits_has_no_race_within_a_stream_or_between_two():
