@@ -2,12 +2,14 @@
 
 import inspect
 import operator
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from .._compat import require_continuous_batching
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from .cache_request import is_ours, resolve
 
@@ -17,8 +19,11 @@ _KNOWN = {*vars(GenerationConfig()), *PENALTIES, "seed"}
 _COLDEST = 1e-5  # A lower temperature is greedy, and dividing by it could overflow.
 _KEPT_MANAGER = "_cached_continuous_batching_manager"
 
-# Set by `serving`, which lies above this package. It takes the model, the cache config and transformers' arguments.
-open_manager: Callable[..., Any] | None = None
+
+def served(model: PreTrainedModel, cache_config: Any) -> Any:
+    """The model's batching methods on our pages. They load on demand, since only a new transformers can import them."""
+    require_continuous_batching()
+    return pkgutil.resolve_name("hf_quant_cache.serving.manager:ServedModel")(model, cache_config)
 
 
 def paged_config(model: PreTrainedModel, settings: Any) -> Config:
@@ -75,8 +80,7 @@ def choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
                 delattr(model, _KEPT_MANAGER)
         if config is None or _KEPT_MANAGER in vars(model):
             return init(model, generation_config, *args, **kwargs)
-        assert open_manager is not None
-        return open_manager(model, config, generation_config, *args, **kwargs)
+        return served(model, config).init_continuous_batching(generation_config, *args, **kwargs)
 
     return choose
 

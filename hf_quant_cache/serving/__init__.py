@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from .._compat import require_continuous_batching
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import batching
 
@@ -38,10 +37,7 @@ def generate_batch(
 
     The other arguments are those of `model.generate_batch`.
     """
-    require_continuous_batching()
-    from .manager import ServedModel
-
-    return ServedModel(model, cache_config).generate_batch(
+    return batching.served(model, cache_config).generate_batch(
         [batching.check_prompt(model, prompt) for prompt in inputs],
         generation_config=generation_config,
         continuous_batching_config=continuous_batching_config,
@@ -62,14 +58,4 @@ def init_continuous_batching(
 
     The result is a `ContinuousBatchingManager` that also has `stats()`, and that runs for the length of a `with` block.
     """
-    return _open_manager(model, cache_config, generation_config, continuous_batching_config)
-
-
-def _open_manager(model: PreTrainedModel, cache_config: Any, *args: Any, **kwargs: Any) -> "QuantizedBatchingManager":
-    require_continuous_batching()
-    from .manager import ServedModel
-
-    return ServedModel(model, cache_config).init_continuous_batching(*args, **kwargs)
-
-
-batching.open_manager = _open_manager
+    return batching.served(model, cache_config).init_continuous_batching(generation_config, continuous_batching_config)

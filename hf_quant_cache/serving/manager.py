@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from functools import partial
+from traceback import walk_tb
 from typing import Any, Self
 
 import torch
@@ -14,13 +14,14 @@ from transformers.generation.continuous_batching.utils import WorkloadHints
 
 from ..cache.cache import CacheStats
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..integration import attention
 from ..integration.batching import check_prompt, paged_config
 from ..integration.cache_request import names_our_backend
 from ..integration.identity import Identity, identity_of
 from ..ops.backends import choose_backend
 from ..ops.layout import TILE
-from .paged_cache import ATTENTION_NAME, QuantizedPagedCache, StateShapes, check_architecture
+from .architectures import check_architecture, needs_float_history, refuse
+from .attention import paged_attention_on
+from .paged_cache import QuantizedPagedCache, StateShapes
 from .processor import Processor
 from .sampling import Sampling
 from .steps import EXTRA_COLUMNS
@@ -28,13 +29,13 @@ from .steps import EXTRA_COLUMNS
 # The block table is rewritten at every step. A longer request is served too, but outside of CUDA graphs.
 MAX_TABLE_COLUMNS = 1024
 MAX_SECTORS = 2**18  # Each is an entry of a list, which would outweigh very small pages.
-_REPLACEABLE_ATTENTION = ("eager", "paged|eager", "sdpa", "flex_attention", attention.NAME)
 
 
 class ServedModel(stock.ContinuousMixin):
     """Runs transformers' `generate_batch` with our manager, whatever the generation config names."""
 
     def __init__(self, model: PreTrainedModel, cache_config: Config | Mapping[str, Any] | str | None) -> None:
+        check_architecture(model)
         self._model, self._cache_config, self.generation_config = model, cache_config, model.generation_config
 
     def init_continuous_batching(
@@ -65,9 +66,9 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
             raise ValueError(
                 f"Quantized pages need a `page_size` that is a multiple of {TILE}, got {batching.page_size}."
             )
-        check_architecture(model)
-        columns = _table_columns(model, batching, hints)
-        super().__init__(model, GenerationConfig(), _with_our_defaults(batching, model.device), hints)
+        self._dequantizes = needs_float_history(model.config.get_text_config())
+        columns = 0 if self._dequantizes else _table_columns(model, batching, hints)
+        super().__init__(model, GenerationConfig(), _with_our_defaults(batching, model, columns), hints)
         self._set_defaults(generation_config)
         self.logit_processor.supported_keys["sampling"] = Sampling
         # transformers grants a block table to flash attention alone.
@@ -77,7 +78,7 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         self._kept_for: Identity | None = None  # The model whose prefixes a stopped manager holds.
         self._is_sized = batching.num_blocks is not None or batching.num_sectors is not None
         with torch.inference_mode(False):
-            self._fused_calls = torch.zeros((), dtype=torch.int64, device=model.device)
+            self._calls = torch.zeros((), dtype=torch.int64, device=model.device)
         self._bytes_per: dict[str, int] = {}  # Of the latest cache, which is a small one while memory is measured.
         self._backend: str | None = None
         self._while_running = ExitStack()
@@ -120,13 +121,11 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         self.num_return_sequences = generation_config.num_return_sequences or 1
 
     def stats(self) -> CacheStats:
-        """The pages' memory, of which `used_bytes` belongs to requests or kept prefixes, and the kernel's calls.
-
-        No history is ever dequantized here: a call that the kernel cannot take raises.
-        """
+        """The pages' memory, of which `used_bytes` belongs to requests or kept prefixes, and attention's calls."""
         processor = self.batch_processor
         allocated, used = (0, 0) if processor is None else processor.cache.bytes_allocated_and_used()
-        return CacheStats(allocated, used, int(self._fused_calls), dequantized_calls=0, backend=self._backend)
+        fused, dequantized = (0, int(self._calls)) if self._dequantizes else (int(self._calls), 0)
+        return CacheStats(allocated, used, fused, dequantized, backend=self._backend)
 
     def add_request(
         self,
@@ -148,16 +147,16 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         return super().add_request(prompt, request_id, limit, streaming, record_timestamps, ends, sampling=sampling)
 
     def warmup(self) -> None:
-        calls = self._fused_calls.clone()
-        with _paged_attention_on(self.model):
+        calls = self._calls.clone()
+        with paged_attention_on(self.model):
             super().warmup()
-        self._fused_calls.copy_(calls)
+        self._calls.copy_(calls)
 
     def start(self) -> None:
         if self.is_running():
             return super().start()
         with ExitStack() as stack:
-            stack.enter_context(_paged_attention_on(self.model))
+            stack.enter_context(paged_attention_on(self.model))
             self.batch_processor = self._get_batch_processor()  # Here, so that the caller gets its errors.
             if self._kept_for is not None:
                 self._note_changes_since(self._kept_for)
@@ -192,19 +191,17 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
     def _get_batch_processor(self) -> stock.ContinuousBatchProcessor:
         try:
             return super()._get_batch_processor()
-        except (TypeError, AttributeError) as error:
-            if "HookedDummyCache" not in str(error):  # The stand-in with which transformers probes the model.
+        except Exception as error:
+            calls = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+            if stock.hook_cached_tensor_meta.__code__ not in calls or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise ValueError(
-                f"{type(self.model).__name__} uses its cache in a way that transformers' continuous batching does not "
-                f"support ({error}). Use `generate` for it."
-            ) from error
+            refuse(self.model, f"transformers' continuous batching calls it in a way that fails ({error!r})")
 
     def _run_probe_and_infer_num_sectors(self, shapes: StateShapes) -> int:
         """Up to all the free memory, unless the requests are known and could never fill it."""
-        calls = self._fused_calls.clone()
+        calls = self._calls.clone()
         sectors, hints = min(super()._run_probe_and_infer_num_sectors(shapes), MAX_SECTORS), self._hints
-        self._fused_calls.copy_(calls)
+        self._calls.copy_(calls)
         batching = self.continuous_batching_config
         # The recent tokens lie outside the sectors. There is a slot for each request of a batch, if it has a block.
         slot, block, sector = (self._bytes_per[unit] for unit in ("slot", "block", "sector"))
@@ -240,7 +237,7 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
             scheduler=scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch),
             distributed_helper=self.distributed_helper,
             model=self.model,
-            fused_calls=self._fused_calls,
+            calls=self._calls,
         )
 
 
@@ -265,35 +262,16 @@ def _table_columns(model: PreTrainedModel, batching: ContinuousBatchingConfig, h
     return min(longest // batching.page_size + 2, MAX_TABLE_COLUMNS) if longest else MAX_TABLE_COLUMNS
 
 
-def _with_our_defaults(batching: ContinuousBatchingConfig, device: torch.device) -> ContinuousBatchingConfig:
-    """Decode steps run as CUDA graphs where they can. Steps with a prompt are planned on the host, and never do."""
+def _with_our_defaults(
+    batching: ContinuousBatchingConfig, model: PreTrainedModel, columns: int
+) -> ContinuousBatchingConfig:
+    """Decode steps run as CUDA graphs where they can: with a block table, and with all weights on one GPU."""
     batching = deepcopy(batching)
     has_own_graphs = getattr(batching.decode_compile_config, "mode", None) in ("reduce-overhead", "max-autotune")
     wanted = not has_own_graphs if batching.use_cuda_graph is None else batching.cuda_graph_booleans[1]
-    graphs = wanted and device.type == "cuda" and choose_backend(device) == "triton"
+    is_capturable = columns > 0 and len(set(getattr(model, "hf_device_map", {}).values())) < 2
+    graphs = wanted and is_capturable and model.device.type == "cuda" and choose_backend(model.device) == "triton"
     batching.use_cuda_graph, batching.max_blocks_per_request = (False, graphs), 0
     if batching.use_async_batching is None:
         batching.use_async_batching = graphs
     return batching
-
-
-@contextmanager
-def _paged_attention_on(model: PreTrainedModel) -> Iterator[None]:
-    original, switch = model.config._attn_implementation, model.set_attn_implementation
-    is_replaceable = original in _REPLACEABLE_ATTENTION or "flash" in original
-    if original == "ct_hooked_attention":  # It quantizes the queries, then calls the function that it replaced.
-        from compressed_tensors.modeling.attention import QuantizedAttentionImpl
-
-        original, switch = (
-            QuantizedAttentionImpl._original_impl,
-            partial(setattr, QuantizedAttentionImpl, "_original_impl"),
-        )
-        is_replaceable = original == "sdpa"  # All models share that setting, and for theirs our function is SDPA.
-    if not is_replaceable:  # An unknown function may do more than attention.
-        cause = "another manager is running" if original == ATTENTION_NAME else f"its attention is {original!r}"
-        raise ValueError(f"This model cannot be switched to quantized pages: {cause}.")
-    switch(ATTENTION_NAME)
-    try:
-        yield
-    finally:
-        switch(original)

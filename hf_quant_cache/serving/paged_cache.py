@@ -1,62 +1,34 @@
-"""transformers' paged cache with quantized pages, and the attention function that reads them."""
+"""transformers' paged cache with quantized pages."""
 
 import math
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    ContinuousBatchingConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, PreTrainedModel
 from transformers.generation.continuous_batching.cache import PagedAttentionCache, group_layers_by_attn_type
-from transformers.generation.continuous_batching.cache_allocators import FULL_ATTENTION, SLIDING_ATTENTION
+from transformers.generation.continuous_batching.cache_allocators import SLIDING_ATTENTION
 
 from .. import ops
 from ..cache import CompressedTensorsCache
 from ..cache.sharding import for_own_heads
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..integration import attention, bypass
+from ..integration import bypass
 from ..ops.arguments import NO_WINDOW
 from ..storage import PAGE_TOKENS
 from .allocator import QuantizedAllocator, pad_to_a_small_sector
+from .architectures import check_cached_layers, needs_float_history, position_limit
+from .attention import BATCH_KEYWORDS, Layer, Tally, Update
 from .memory import SectorPool
 from .recents import Recents
-from .steps import (
-    EXTRA_COLUMNS,
-    Batch,
-    Layer,
-    Requests,
-    Tally,
-    Update,
-    attend,
-    decode_step,
-    mixed_batch,
-    table_and_marks,
-    write_long_chunks,
-)
+from .steps import EXTRA_COLUMNS, Batch, Requests, decode_step, mask_of, mixed_batch, table_and_marks
 
-ATTENTION_NAME = "hf_quant_cache_pages"
 KEPT_PREFIX_BYTES = 2**30
 
 # For each layer: the shape, dtype and device of its keys, then of its values.
 StateShapes = dict[int, list[tuple[torch.Size, torch.dtype, torch.device]]]
-
-
-@dataclass  # A compiler would look inside a tuple, and recompile for each new plan.
-class _PendingUpdate:
-    """What `update` leaves for attention, which alone knows when the new states may be written."""
-
-    update: Update
-    keys: Tensor  # As the model has them.
-    values: Tensor
-    is_lent: bool  # Whether later layers attend to these states too.
 
 
 class QuantizedPagedCache(PagedAttentionCache):
@@ -73,13 +45,13 @@ class QuantizedPagedCache(PagedAttentionCache):
     ) -> None:
         """If `is_elastic`, it holds only the memory that requests and a few kept prefixes need."""
         text_config = model.config.get_text_config()
-        _check_states(model, shapes)
-        self._cache_config = cache_config
+        check_cached_layers(model, shapes)
+        self._cache_config, self.dequantizes = cache_config, needs_float_history(text_config)
         self._steps: dict[str, Batch] = {}
         # The latest batch without a block table: each request's past and new tokens, and its row for each allocator.
         self._scheduled: list[tuple[tuple[int, int], list[list[int]]]] = []
         self._batch_token: object = None
-        self._lent: list[_PendingUpdate] = []  # Of the running step.
+        self._lent: list[Update] = []  # Of the running step.
         self._tally = Tally()
         self._allocators = allocators = _allocators_for(model, cache_config, batching, shapes)
         # The parent would write zeros over all the memory, and so take it.
@@ -92,7 +64,7 @@ class QuantizedPagedCache(PagedAttentionCache):
         # If all layers slide, a request that has room for its ring can go on for ever.
         is_ring = all(each.ring_blocks and each.ring_blocks <= each.num_blocks for each in allocators)
         room = math.inf if is_ring else self.max_single_request_tokens
-        positions, cause = _positions_of(text_config)
+        positions, cause = position_limit(model)
         self.longest_request, self.position_limit = min(room, positions), cause if positions <= room else ""
         self.max_single_request_tokens = min(self.max_single_request_tokens, positions)
         # transformers keeps an index for each token that a step may gather, and our kernels gather none.
@@ -140,10 +112,8 @@ class QuantizedPagedCache(PagedAttentionCache):
 
     def fill_block_table(self, request_id: str, past_length: int, query_length: int, block_table: np.ndarray) -> None:
         for row, entries in zip(block_table, self._rows(request_id, past_length, query_length), strict=True):
-            row[: len(entries) - EXTRA_COLUMNS], row[-EXTRA_COLUMNS:] = (
-                entries[:-EXTRA_COLUMNS],
-                entries[-EXTRA_COLUMNS:],
-            )
+            row[: len(entries) - EXTRA_COLUMNS] = entries[:-EXTRA_COLUMNS]
+            row[-EXTRA_COLUMNS:] = entries[-EXTRA_COLUMNS:]
 
     def extend_read_and_write_indices(
         self, request_id: str, past_length: int, query_length: int, read_index: object, write_index: object
@@ -187,48 +157,51 @@ class QuantizedPagedCache(PagedAttentionCache):
     def begin_step(self, batch: dict[str, Any]) -> None:
         """Work out once what every layer of this forward pass needs."""
         self._lent, self._tally = [], Tally()
-        for kind, each in self.cache_allocators.items():
-            window, is_reference = each.sliding_window or NO_WINDOW, "reference" in self.backend
-            if batch["block_table"] is not None:
-                lengths = batch["cu_seq_lens_k"][kind].diff().long()
-                table, marks = table_and_marks(batch["block_table"][each.index], each.parts, each.ring_blocks)
-                self._steps[kind] = Batch(
-                    window, Requests(None, marks, decode_step(table, lengths, window, is_reference))
-                )
-                continue
-            rows = [request[each.index] for _, request in self._scheduled]
-            width = max(map(len, rows))
-            rows = [row[:-EXTRA_COLUMNS] + [-1] * (width - len(row)) + row[-EXTRA_COLUMNS:] for row in rows]
-            table = torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)
-            spans = [span for span, _ in self._scheduled]
-            self._steps[kind] = mixed_batch(
-                *table_and_marks(table, each.parts, each.ring_blocks), spans, window, is_reference
-            )
+        self._steps = {kind: self._plan(batch, each) for kind, each in self.cache_allocators.items()}
+        if self.dequantizes:  # Such models have one kind of layer.
+            [step], spans = self._steps.values(), [span for span, _ in self._scheduled]
+            batch["attention_mask"] = mask_of(spans, step.window, batch["input_ids"])
+
+    def _plan(self, batch: dict[str, Any], kind: QuantizedAllocator) -> Batch:
+        window, is_reference = kind.sliding_window or NO_WINDOW, "reference" in self.backend
+        if batch["block_table"] is not None:
+            lengths = batch["cu_seq_lens_k"][kind.layer_type].diff().long()
+            table, marks = table_and_marks(batch["block_table"][kind.index], kind.parts, kind.ring_blocks)
+            return Batch(window, Requests(None, marks, decode_step(table, lengths, window, is_reference)))
+        spans, rows = [span for span, _ in self._scheduled], [each[kind.index] for _, each in self._scheduled]
+        width = max(map(len, rows))
+        rows = [row[:-EXTRA_COLUMNS] + [-1] * (width - len(row)) + row[-EXTRA_COLUMNS:] for row in rows]
+        on_device = torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)
+        table, marks = table_and_marks(on_device, kind.parts, kind.ring_blocks)
+        return mixed_batch(table, marks, spans, window, is_reference, only_chunks=self.dequantizes)
 
     def end_step(self) -> int:
-        """Stores what later layers have borrowed, and returns the calls of the fused kernel."""
-        if self._tally.attended_updates != self._tally.updates:  # Such a layer saw its new tokens alone.
+        """Stores what later layers have borrowed, and returns the calls that read codes."""
+        if self._tally.unread_updates:  # Such a layer saw its new tokens alone.
             raise ValueError("A layer of this model attends without its attention function, so it cannot be paged.")
         while self._lent:
-            pending = self._lent.pop()
-            del pending.keys.lent_update  # type: ignore[attr-defined]
-            write_long_chunks(pending.update)
-        return self._tally.fused_calls
+            update = self._lent.pop()
+            del update.given[0].lent_update  # type: ignore[attr-defined]
+            update.write_long_chunks()
+        return self._tally.calls
 
     @torch.compiler.disable
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any], round_trip: bool = False
     ) -> tuple[Tensor, Tensor]:
+        """`kwargs` are those that the layer is about to hand to its attention function."""
         layer, step = self._layers[layer_idx], self._steps[self.layer_to_allocator[layer_idx].layer_type]
-        states = key_states.to(layer.store.layout.dtype), value_states.to(layer.store.layout.dtype)
-        update = Update(layer, step, states, round_trip, self._tally)
-        self._tally.updates += 1
-        pending = _PendingUpdate(update, key_states, value_states, layer_idx in self._lenders)
-        kwargs["quantized_update"] = pending
-        if pending.is_lent:  # Those layers get the two tensors, and nothing else of this call.
-            key_states.lent_update = pending  # type: ignore[attr-defined]
-            self._lent.append(pending)
-        return key_states, value_states
+        update = Update(layer, step, (key_states, value_states), round_trip, layer_idx in self._lenders, self._tally)
+        self._tally.unread_updates += 1
+        if self.dequantizes:
+            for name in BATCH_KEYWORDS:
+                kwargs.pop(name, None)
+            return update.dequantized()
+        kwargs["quantized_update"] = update
+        if update.is_lent:  # Those layers get the two tensors, and nothing else of this call.
+            key_states.lent_update = update  # type: ignore[attr-defined]
+            self._lent.append(update)
+        return update.given
 
 
 def _allocators_for(
@@ -249,65 +222,4 @@ def _allocators_for(
     return allocators
 
 
-@torch.compiler.disable
-def _paged_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
-) -> tuple[Tensor, Tensor | None]:
-    """States are `[1, heads, tokens, dim]`, with the tokens of all requests in a row."""
-    if "write_index" not in kwargs:  # The model is being used for something else, as during a pause.
-        return attention.attention_with_softcap_and_sinks(module, query, key, value, attention_mask, **kwargs)
-    is_own = "quantized_update" in kwargs
-    pending = kwargs["quantized_update"] if is_own else getattr(key, "lent_update", None)
-    if pending is None or key is not pending.keys or value is not pending.values:
-        raise ValueError(
-            f"{type(module).__name__} changes its keys or values after caching them, so it cannot be paged."
-        )
-    if attention_mask is not None or kwargs.get("position_bias") is not None:
-        raise ValueError(f"{type(module).__name__} adds a bias to its scores, which paged attention does not take.")
-    scale = query.shape[3] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
-    scoring = ops.Scoring(float(scale), float(kwargs.get("softcap") or 0), kwargs.get("s_aux"))
-    output = attend(pending.update, query.to(pending.update.layer.store.layout.dtype), scoring, writes=is_own)
-    if not pending.is_lent:
-        write_long_chunks(pending.update)
-    return output, None
-
-
-def check_architecture(model: PreTrainedModel) -> None:
-    config = model.config.get_text_config()
-    if model.config.is_encoder_decoder:
-        _refuse(model, "it is not decoder-only")
-    if getattr(config, "kv_lora_rank", None) is not None:
-        _refuse(model, "it caches latents rather than keys and values")
-    if others := set(getattr(config, "layer_types", None) or ()) - {FULL_ATTENTION, SLIDING_ATTENTION}:
-        _refuse(model, f"it has layers of type {', '.join(sorted(others))}")
-    if not model._can_set_attn_implementation():
-        _refuse(model, "its attention cannot be replaced")
-
-
-def _positions_of(config: PreTrainedConfig) -> tuple[float, str]:
-    """The length past which one request would spoil the others of its batch, and why."""
-    rope, context = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", math.inf)
-    if not rope:
-        return context, "The model has no more positions."
-    for each in (rope, *rope.values()):  # They may be given by kind of layer.
-        if isinstance(each, dict) and (kind := each.get("rope_type")) in ("longrope", "dynamic"):
-            limit = each["original_max_position_embeddings"] if kind == "longrope" else context
-            return limit, f"Past that, {kind} RoPE would change for the whole batch. Do without continuous batching."
-    return math.inf, ""
-
-
-def _check_states(model: PreTrainedModel, shapes: StateShapes) -> None:
-    config = model.config.get_text_config()
-    if len(shapes) + (getattr(config, "num_kv_shared_layers", None) or 0) != config.num_hidden_layers:
-        _refuse(model, "some of its layers neither keep keys and values nor borrow them")
-    if any(device != model.device for sides in shapes.values() for _, _, device in sides):
-        _refuse(model, "its layers are on several devices, and the pages on one (tensor parallelism does work)")
-
-
-def _refuse(model: PreTrainedModel, cause: str) -> NoReturn:
-    raise ValueError(f"{type(model).__name__} cannot run on quantized pages: {cause}. Use `generate` for it.")
-
-
-AttentionInterface.register(ATTENTION_NAME, _paged_attention)
-AttentionMaskInterface.register(ATTENTION_NAME, attention.explicit_mask)
 bypass.QUANTIZING_CACHES.append(QuantizedPagedCache)

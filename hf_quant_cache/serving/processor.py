@@ -17,9 +17,9 @@ from .runner import Runner
 
 
 class Processor(ContinuousBatchProcessor):
-    def __init__(self, *args: Any, model: PreTrainedModel, fused_calls: Tensor, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, model: PreTrainedModel, calls: Tensor, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.model_runner = Runner(self, fused_calls)
+        self.model_runner = Runner(self, calls)
         eviction = self.offloading_manager
         eviction.offload_requests = partial(_evict, eviction.offload_requests, self.scheduler, self.inputs_and_outputs)
         self._model, self._layers = model, layer_specs(model.config)

@@ -12,11 +12,11 @@ from .sampling import Sampler
 
 
 class Runner(ModelRunner):
-    def __init__(self, processor: Any, fused_calls: Tensor) -> None:
-        """`fused_calls` is int64 [] on the device, where the replay of a graph adds to it too."""
+    def __init__(self, processor: Any, calls: Tensor) -> None:
+        """`calls` is int64 [] on the device, where the replay of a graph adds to it too."""
         parts = processor.logit_processor, processor.cb_config, processor.inputs_and_outputs, processor.cache
         super().__init__(*parts, do_sample=False, return_logprobs=processor.return_logprobs)
-        self._fused_calls, self._sampler = fused_calls, Sampler(self.cache.device)
+        self._calls, self._sampler = calls, Sampler(self.cache.device)
         self._scores: Tensor | None = None  # float32 [requests, vocabulary], at one address for all graphs.
 
     def compute_batch(self, model: nn.Module, batch: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ class Runner(ModelRunner):
 
     @torch.compiler.disable
     def _end_step(self) -> None:
-        self._fused_calls += self.cache.end_step()
+        self._calls += self.cache.end_step()
 
     @torch.compiler.disable
     def _sample(self, scores: Tensor, output_ids: Tensor) -> None:
@@ -49,6 +49,6 @@ class Runner(ModelRunner):
         self._scores[: scores.shape[1]] = scores[0]
 
     def _measure_batch_activations(self, model: nn.Module) -> tuple[float, ...]:
-        """The parent extrapolates memory for the history and its scores, which our kernels never build."""
-        before_head, _, head = super()._measure_batch_activations(model)
-        return before_head, 0.0, head
+        """The parent extrapolates memory for the history and its scores, which the fused kernels never build."""
+        before_head, per_token, head = super()._measure_batch_activations(model)
+        return before_head, per_token if self.cache.dequantizes else 0.0, head

@@ -12,6 +12,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from tqdm.std import TqdmDefaultWriteLock
 from transformers import ContinuousBatchingManager
 
 from hf_quant_cache.cli import main
@@ -103,6 +104,10 @@ def kernel_calls(model, processor):
     calls = _calls["attend"], _calls["read"]
     _calls.clear()
     return calls
+
+
+def has_a_progress_semaphore(model, processor):
+    return hasattr(TqdmDefaultWriteLock, "mp_lock")
 
 
 def pages(model, processor):

@@ -1,6 +1,8 @@
 """`hf-quant-cache serve`, with the real client, on a free loopback port."""
 
+import copy
 import json
+import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +13,10 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.cli import main
 
 from ..calibration.subjects import some_texts, tiny_model, tiny_tokenizer
+from ..serving.serve import batching as batching_config
 from ..serving.serve import needs_batching
 from .running import error_of
-from .servers import free_port, kernel_calls, pages, serving, wait_for
+from .servers import free_port, has_a_progress_semaphore, kernel_calls, pages, serving, wait_for
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")
@@ -253,6 +256,25 @@ def test_a_model_that_is_refused_in_its_own_process_ends_in_one_line(tmp_path, c
     log = capfd.readouterr().err
     assert "Traceback" not in log
     assert log.splitlines()[-1].startswith("hf-quant-cache: YoutuForCausalLM cannot run on quantized pages")
+
+
+def test_a_model_that_is_refused_at_its_first_step_logs_no_traceback(caplog, monkeypatch):
+    from hf_quant_cache.cli.server.runners import BatchingRunner
+
+    model = tiny_model()
+    model.generation_config.cache_config = COARSE
+    own = model.model.layers[1].self_attn
+    own.config = copy.deepcopy(own.config)  # So it stays with SDPA.
+    monkeypatch.setattr(logging.getLogger("ContinuousBatchingLogger"), "handlers", [caplog.handler])
+    with pytest.raises(ValueError, match="without its attention function"):
+        BatchingRunner(COARSE, model, TOKENIZER, None, batching_config())
+    assert "Traceback" not in caplog.text
+
+
+@pytest.mark.slow
+def test_the_models_process_has_no_semaphore_to_leak_when_it_is_terminated(sequential):
+    sequential.chat(TEXT)
+    assert not sequential.in_model(has_a_progress_semaphore)
 
 
 def test_the_dtype_is_the_caches_and_the_models_is_passed_on_with_all_other_flags(monkeypatch):

@@ -208,19 +208,6 @@ class TestRefusals:
             generate_batch(model, **arguments, continuous_batching_config=batching(**settings))
         assert model.config._attn_implementation == "sdpa"
 
-    @pytest.mark.parametrize(
-        ("family", "cause"),
-        [
-            ("DeepSeek V3", "latents"),
-            ("Qwen 3.5", "of type linear_attention"),
-            ("GPT-NeoX", "in a way"),
-            ("T5", "decoder"),
-        ],
-    )
-    def test_of_models_that_cannot_be_paged(self, family, cause):
-        with pytest.raises(ValueError, match=cause):
-            generate_batch(tiny_model(family), [[5]], DYNAMIC, greedy(), batching())
-
     def test_of_a_second_manager_while_the_model_stays_usable_in_a_pause(self):
         model, inputs = tiny_model(), prompts(batch=2, padding=5)
         expected = model(**inputs).logits[:, -1]

@@ -207,6 +207,7 @@ def test_a_request_whose_blocks_lie_scattered_still_gets_the_whole_pool(ahead, m
             "dynamic",
         ),
         ("Phi-3", {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}, "longrope"),
+        ("Llama", {"sliding_window": 64}, "masks ignore"),
     ],
 )
 def test_a_request_whose_positions_would_spoil_the_others_fails_alone(family, changes, cause):
@@ -233,7 +234,7 @@ def test_the_counters_are_the_calls_that_the_kernel_got(family, monkeypatch):
 
 def test_a_replay_of_a_steps_operations_counts_its_calls_again():
     """A CUDA graph runs no Python."""
-    from hf_quant_cache.serving.manager import _paged_attention_on
+    from hf_quant_cache.serving.attention import paged_attention_on
 
     recorded = []
 
@@ -244,7 +245,7 @@ def test_a_replay_of_a_steps_operations_counts_its_calls_again():
 
     manager = manager_for(tiny_model())
     manager.warmup()
-    with Capture(), _paged_attention_on(manager.model):
+    with Capture(), paged_attention_on(manager.model):
         manager.batch_processor.model_runner.run_one_warmup(manager.model, num_q_tokens=3, max_kv_read=None)
     assert manager.stats().fused_calls == 2
     for operation in recorded:

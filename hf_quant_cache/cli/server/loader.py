@@ -1,10 +1,12 @@
 """Loads the model in its own process, to which this loader is pickled. That imports our package and its hooks there."""
 
 import logging
+import threading
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from tqdm import tqdm
 from transformers import PreTrainedModel
 from transformers.cli.serving import model_manager
 
@@ -25,6 +27,7 @@ class QuantizingLoader(model_manager.ModelLoader):
 
     def load_model_and_processor(self, *args: Any, **kwargs: Any) -> tuple[PreTrainedModel, Any]:
         _until_exit.enter_context(plain_output())
+        tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which would leak when this process is terminated.
         _logger.addFilter(_is_not_repeated_by_the_command)
         model, processor = super().load_model_and_processor(*args, **kwargs)
         config, _ = resolve(model, self._settings)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 from transformers.cli.serving import utils as stock
+from transformers.generation.continuous_batching.utils import logger as batching_logger
 
 from ..._compat import cache_argument_of
 from ...bench.model_steps import describe_route
@@ -109,11 +110,14 @@ class SequentialRunner(_Runner):
 class BatchingRunner(_Runner, stock.CBGenerateRunner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        batching_logger.disabled = not _logger.isEnabledFor(logging.DEBUG)  # The command ends in a line with the cause.
         try:
             self._try_a_request(input_ids=[0, 0])
         except ValueError:
             self.manager.stop(hard_stop=True)  # Its thread would keep the process alive.
             raise
+        finally:
+            batching_logger.disabled = False
         self._log_route(self.manager, ", with continuous batching")
 
     def generate(self, request_id: int, inputs: dict[str, Any], settings: dict[str, Any], stream: bool) -> None:
