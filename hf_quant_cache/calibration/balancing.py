@@ -30,11 +30,6 @@ _LADDERS = (_RUNGS | {INT2: 4 * _RUNGS[INT2]}, {INT1: 1.3 / 4} | _RUNGS)
 logger = logging.getLogger(__name__)
 
 
-def check_balanceable(code_type: CodeType) -> None:
-    if not code_type.is_integer:
-        raise ValueError(f"The strategy 'balanced' needs an integer dtype, such as int4 or int3, not {code_type.name}.")
-
-
 def balanced_config(
     model: PreTrainedModel, windows: Iterable[Tensor], code_type: CodeType, length: int, progress: bool
 ) -> Config:

@@ -8,10 +8,10 @@ from transformers import DynamicCache, PreTrainedModel
 
 from ..checkpoint.weight_scales import check_weights
 from ..config import CompressedTensorsQuantizedCacheConfig
-from ..formats import CODE_TYPES, DYNAMIC_TYPES, code_type_named
+from ..formats import CODE_TYPES, DYNAMIC_TYPES, CodeType, code_type_named
 from ..layer_specs import layer_specs
 from ..texts import Feed, Texts, check_positive, measuring, read_texts, token_windows, window_length
-from .balancing import balanced_config, check_balanceable
+from .balancing import balanced_config
 from .histogram import Histogram
 from .ranges import least_error, min_max
 from .sampling import sampled_windows
@@ -55,10 +55,9 @@ def calibrate(
     for name, choice, choices in (("strategy", strategy, STRATEGIES), ("method", method, tuple(METHODS))):
         if choice not in choices:
             raise ValueError(f"Unknown {name} {choice!r}. Choose one of: {', '.join(choices)}.")
-    code_type = code_type_named(dtype, DYNAMIC_TYPES if strategy == "balanced" else CODE_TYPES)
-    if strategy == "balanced":
-        check_balanceable(code_type)
-        max_tokens = SAMPLED_TOKENS if max_tokens is None else max_tokens
+    code_type = code_type_for(strategy, dtype)
+    if max_tokens is None and strategy == "balanced":
+        max_tokens = SAMPLED_TOKENS
     check_positive(max_length=max_length, max_tokens=max_tokens)
     check_weights(model)
     histograms: Histograms = {}
@@ -88,6 +87,13 @@ def calibrate(
         for part, name in enumerate(("scales",) if symmetric else ("scales", "zero_points"))
     }
     return CompressedTensorsQuantizedCacheConfig(dtype, layers=layers, **fields)
+
+
+def code_type_for(strategy: str, dtype: str) -> CodeType:
+    code_type = code_type_named(dtype, DYNAMIC_TYPES if strategy == "balanced" else CODE_TYPES)
+    if strategy == "balanced" and not code_type.is_integer:
+        raise ValueError(f"The strategy 'balanced' needs an integer dtype, such as int4 or int3, not {code_type.name}.")
+    return code_type
 
 
 class _ObservingCache(DynamicCache):

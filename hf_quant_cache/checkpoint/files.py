@@ -13,7 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, httpx
 from torch import Tensor
 
-from .safetensors_ranges import RangedFile, SafetensorsFile
+from .safetensors_ranges import SafetensorsFile
 
 MODEL_CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -102,11 +102,9 @@ class CheckpointFiles:
     @cached_property
     def weight_map(self) -> dict[str, str]:
         """The file that holds each tensor."""
-        if self.shards is not None:
-            return {name: shard for shard in self.shards for name in self.open(shard).names}
-        if self.index is None:
-            shards = [WEIGHTS]
-            if self.folder is not None and not (self.folder / WEIGHTS).is_file():
+        if self.shards is not None or self.index is None:
+            shards = [WEIGHTS] if self.shards is None else self.shards
+            if self.shards is None and self.folder is not None and not (self.folder / WEIGHTS).is_file():
                 shards = sorted(path.name for path in self.folder.glob("*.safetensors")) or shards
             return {name: shard for shard in shards for name in self.open(shard).names}
         weight_map = self.index.get("weight_map")
@@ -158,7 +156,7 @@ class CheckpointFiles:
 
     def _open_on_disk(self, shard: str) -> SafetensorsFile:
         path = self.shard_path(shard)
-        return SafetensorsFile(RangedFile(str(path), path.stat().st_size, partial(_read_local, path)))
+        return SafetensorsFile(str(path), path.stat().st_size, partial(_read_local, path))
 
     def _open_remotely(self, shard: str) -> SafetensorsFile | None:
         """None where the whole file is at hand, or is the better thing to fetch."""
@@ -172,7 +170,7 @@ class CheckpointFiles:
             if size is None or size <= MAX_DOWNLOAD_BYTES:
                 return None
             read = partial(_read_remote, url, build_hf_headers(token=self._hub["token"]))
-            return SafetensorsFile(RangedFile(f"{shard} of {self.source}", size, read))
+            return SafetensorsFile(f"{shard} of {self.source}", size, read)
         except (httpx.HTTPError, EntryNotFoundError, _RangesUnsupportedError):
             return None
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -15,33 +14,23 @@ _LENGTH_BYTES = 8
 _PARALLEL_READS = 8
 
 
-@dataclass(frozen=True)
-class RangedFile:
-    name: str
-    size: int
-    read: Callable[[int, int], bytes]  # From a start offset up to a stop offset.
-
-
 class SafetensorsFile:
-    def __init__(self, file: RangedFile) -> None:
-        self._file = file
-        length = int.from_bytes(file.read(0, min(_LENGTH_BYTES, file.size)), "little")
+    def __init__(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        """`read` takes a start and a stop offset."""
+        self._name, self._read = name, read
+        length = int.from_bytes(read(0, min(_LENGTH_BYTES, size)), "little")
         self._data_start = _LENGTH_BYTES + length
-        if length > MAX_HEADER_BYTES or self._data_start > file.size:
+        if length > MAX_HEADER_BYTES or self._data_start > size:
             raise self._damaged("its header does not fit in it")
         try:
-            self._entries = json.loads(file.read(_LENGTH_BYTES, self._data_start))
+            self._entries = json.loads(read(_LENGTH_BYTES, self._data_start))
             self._entries.pop("__metadata__", None)
             self._spans = {name: range(*entry["data_offsets"]) for name, entry in self._entries.items()}
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise self._damaged("its header is not a table of tensors") from error
-        self.data_bytes = max((span.stop for span in self._spans.values()), default=0)
-        if (expected := self._data_start + self.data_bytes) != file.size:
-            raise self._damaged(f"its header describes {expected:,} bytes and it has {file.size:,}")
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._entries)
+        self.names, self.data_bytes = list(self._spans), max((span.stop for span in self._spans.values()), default=0)
+        if (expected := self._data_start + self.data_bytes) != size:
+            raise self._damaged(f"its header describes {expected:,} bytes and it has {size:,}")
 
     def tensors(self, names: list[str]) -> dict[str, Tensor]:
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
@@ -49,11 +38,11 @@ class SafetensorsFile:
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._spans:
-            raise ValueError(f"The shard index places `{name}` in {self._file.name}, which does not hold it.")
+            raise ValueError(f"The shard index places `{name}` in {self._name}, which does not hold it.")
         span = self._spans[name]
         if not 0 <= span.start < span.stop <= span.start + MAX_TENSOR_BYTES:
             raise ValueError(f"`{name}` is empty or over {MAX_TENSOR_BYTES:,} bytes, so it is not a KV cache's scale.")
-        data = self._file.read(self._data_start + span.start, self._data_start + span.stop)
+        data = self._read(self._data_start + span.start, self._data_start + span.stop)
         # Wrapped as a file of its own, which leaves dtypes and shapes to the library.
         header = json.dumps({name: self._entries[name] | {"data_offsets": [0, len(data)]}}).encode()
         try:
@@ -62,4 +51,4 @@ class SafetensorsFile:
             raise self._damaged(f"`{name}` cannot be read ({error})") from error
 
     def _damaged(self, cause: str) -> ValueError:
-        return ValueError(f"{self._file.name} is truncated or damaged: {cause}. Download or copy it again.")
+        return ValueError(f"{self._name} is truncated or damaged: {cause}. Download or copy it again.")

@@ -20,8 +20,8 @@ _SCRATCH = f"{_ANY_SCRATCH}hf-quant-cache-"
 _LOCK = "lock"
 
 
-def is_empty(folder: Path) -> bool:
-    return all(path.name.startswith(_ANY_SCRATCH) for path in folder.iterdir())
+def has_files(folder: Path) -> bool:
+    return folder.is_dir() and not all(path.name.startswith(_ANY_SCRATCH) for path in folder.iterdir())
 
 
 def check_writable(target: Path, overwrite: bool) -> None:
@@ -37,7 +37,7 @@ def check_writable(target: Path, overwrite: bool) -> None:
         if is_ours and any(path.name != _LOCK for path in scratch.glob("*")):
             with suppress(Timeout), _settling(scratch):
                 pass
-    if not overwrite and os.path.lexists(target) and not (target.is_dir() and is_empty(target)):
+    if not overwrite and os.path.lexists(target) and (has_files(target) or not target.is_dir()):
         raise ValueError(f"{target} already exists. To replace it, pass `overwrite=True` (`--overwrite`).")
 
 

@@ -19,13 +19,12 @@ from .leftovers import FILE_LIST, SCALES_SHARD, file_list, sort_leftovers
 from .origin import origin_of
 from .producers import MODELOPT_CONFIG
 from .scale_files import own_file_content
-from .staging import check_writable, is_empty, staged
+from .staging import check_writable, has_files, staged
 from .weight_scales import check_weights
 
 # Tokenizers, chat templates, the model's own code, its card and its licence. No other format's weights.
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
-_TEMPLATES = "additional_chat_templates"
-_COMPANION_PATTERNS = (*_COMPANIONS, f"{_TEMPLATES}/*")
+_COMPANION_PATTERNS = (*_COMPANIONS, "additional_chat_templates/*")
 _SUPERSEDED = (OWN_FILE, VLLM_FILE, MODELOPT_CONFIG, FILE_LIST)
 
 
@@ -38,7 +37,7 @@ def check_destination(folder: Path, overwrite: bool, source: CheckpointFiles | N
         check_writable(folder / OWN_FILE, overwrite)
         return
     _check_checkpoint_folder(folder, overwrite, source.folder)
-    if folder.is_dir() and not is_empty(folder):
+    if has_files(folder):
         shards = set(source.weight_map.values())
         added = () if shards == {WEIGHTS} else (SCALES_SHARD, WEIGHTS_INDEX)
         sort_leftovers(folder, {*_companions(source.download(_COMPANION_PATTERNS)), *shards, *added})
@@ -54,7 +53,7 @@ def _check_checkpoint_folder(folder: Path, overwrite: bool, origin: Path | None)
     if origin is not None and origin.is_dir():
         _protect_source(origin, folder)
     check_writable(folder, overwrite)
-    if folder.is_dir() and not is_empty(folder) and not _holds_checkpoint(folder):
+    if has_files(folder) and not _holds_checkpoint(folder):
         raise ValueError(f"{folder} is not a checkpoint, so it is not replaced. Choose a new or an empty folder.")
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from ..calibration import METHODS, STRATEGIES, calibrate
-from ..calibration.balancing import check_balanceable
+from ..calibration.calibrate import code_type_for
 from ..checkpoint import CheckpointFiles, read_scheme
 from ..checkpoint.export import Export, check_exportable
 from ..checkpoint.origin import holds_weights_of, source_files
 from ..checkpoint.vllm import vllm_caveat
 from ..checkpoint.writing import check_destination, write_checkpoint
-from ..formats import CODE_TYPES, DYNAMIC_TYPES, code_type_named
+from ..formats import DYNAMIC_TYPES
 from .models import add_model_arguments, load_model_and_tokenizer
 from .text_arguments import add_text_arguments, texts_from
 
@@ -50,11 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     arguments.output = arguments.output.expanduser()
     # Refuse what can be refused before the slow part.
-    if is_balanced := arguments.strategy == "balanced":
-        check_balanceable(DYNAMIC_TYPES[arguments.dtype])
-        arguments.scales_only = True
-    else:
-        code_type_named(arguments.dtype, CODE_TYPES)
+    code_type_for(arguments.strategy, arguments.dtype)
+    is_balanced = arguments.strategy == "balanced"
+    arguments.scales_only |= is_balanced
     source = CheckpointFiles(arguments.model, revision=arguments.revision)
     check_destination(arguments.output, arguments.overwrite, None if arguments.scales_only else source)
     if not arguments.scales_only:

@@ -9,6 +9,7 @@ from ..checkpoint.files import MODEL_CONFIG
 from ..checkpoint.geometry import read_geometry, text_section
 from ..checkpoint.vllm import vllm_caveat, vllm_objection
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from ..evaluation.evaluate import strategy_of
 from ..texts.tables import printable, table
 
 FORMAT_VERSION = 1
@@ -30,7 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
 def _facts(files: CheckpointFiles) -> dict[str, Any]:
     stored = read_scheme(files)
     config = Config.from_dict(stored.fields)
-    per_head = any(len(row) > 1 for row in config.key_scales or ())
     declared = stored.declaration
     objection, caveat = vllm_objection(declared), vllm_caveat(declared)
     return {
@@ -38,13 +38,7 @@ def _facts(files: CheckpointFiles) -> dict[str, Any]:
         "producer": stored.producer,
         "dtype": config._format,
         "dynamic": config.is_dynamic,
-        "strategy": declared.strategy
-        if declared
-        else "token"
-        if config.is_dynamic
-        else "attn_head"
-        if per_head
-        else "tensor",
+        "strategy": declared.strategy if declared else strategy_of(config),
         "symmetric": declared.symmetric if declared else _is_symmetric(config),
         "bytes_per_token": _bytes_per_token(files, config),
         "vllm": {"accepted": objection is None, "reason": objection} | ({"caveat": caveat} if caveat else {}),

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-MAX_DOCUMENT_CHARACTERS = 2**24
+from ..texts.reading import MAX_CHARACTERS, checked_text, open_text
+
 _CHARACTERS_PER_TOKEN = 16  # Far more than any prose has.
 
 
@@ -15,18 +16,10 @@ class Prompt(NamedTuple):
 
 
 def read_document(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text. Save the file again with the UTF-8 encoding.") from error
-    if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise ValueError(f"{path} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters.")
-    if "\0" in text:
-        raise ValueError(f"{path} holds a NUL byte, as UTF-16 and binary files do. Save it as UTF-8 text.")
-    if not text.strip():
-        raise ValueError(f"{path} is empty.")
-    return text.strip()
+    with open_text(path) as file:
+        if text := checked_text(file.read(MAX_CHARACTERS + 1), path):
+            return text
+    raise ValueError(f"{path} is empty.")
 
 
 def build_prompt(tokenizer: Any, question: str, document: str | None, positions: int | None) -> Prompt:

@@ -14,16 +14,7 @@ from ..checkpoint.weight_scales import check_weights
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration.cache_request import resolve
 from ..named_formats import is_format_name
-from ..texts import (
-    Feed,
-    Texts,
-    check_positive,
-    in_batches,
-    measuring,
-    read_texts,
-    token_windows,
-    window_length,
-)
+from ..texts import Feed, Texts, check_positive, in_batches, measuring, read_texts, token_windows, window_length
 from .clipping import CountingCache, StateCounts
 from .peers import PEERS, SimulatedCache
 from .report import BASELINE, Report, Result
@@ -31,8 +22,6 @@ from .scores import Scores
 
 # A step reads its own tokens quantized too, so this many at once give what decoding them one by one gives.
 _STEP_TOKENS = 16
-# But a step's later tokens push older ones out of the exact few, which its earlier tokens should still see there.
-_STEP_TOKENS_WITH_EXACT_TOKENS = 4
 # Short steps leave a processor idle, so several windows take them together.
 _BATCH_TOKENS, _BATCH_WINDOWS = 4096, 8
 
@@ -95,6 +84,11 @@ def compare(
     return trials
 
 
+def step_tokens(config: object) -> int:
+    """A step's later tokens push older ones out of the exact few, which its earlier tokens should still see there."""
+    return 4 if isinstance(config, Config) and config._has_exact_tokens else _STEP_TOKENS
+
+
 class _Trial:
     """One config's running totals."""
 
@@ -103,8 +97,7 @@ class _Trial:
         self._format = resolve(model, config)[0] if isinstance(config, Config) else PEERS.get(config or "")
         self._counts = StateCounts(self._format)
         self.scores = Scores()
-        has_exact_tokens = isinstance(self._format, Config) and self._format._has_exact_tokens
-        self.step_tokens = _STEP_TOKENS_WITH_EXACT_TOKENS if has_exact_tokens else _STEP_TOKENS
+        self.step_tokens = step_tokens(self._format)
 
     def new_cache(self, feed: Feed) -> Cache:
         if self._format is None:
@@ -141,9 +134,7 @@ def _read_windows(feed: Feed, trials: list[_Trial], prompt_length: int, bar: tqd
     for start, stop in zip(starts, [*starts[1:], inputs], strict=False):
         reference: Tensor | None = None
         for trial, cache in zip(trials, caches, strict=True):
-            if (
-                start == 0 and prompt is not None
-            ):  # Every cache shows a prompt its exact states, so one pass serves all.
+            if start == 0 and prompt is not None:  # Every cache shows a prompt its exact states: one pass serves all.
                 logits = prompt
                 for index, layer in enumerate(caches[0].layers):
                     cache.update(layer.keys, layer.values, index)
@@ -181,7 +172,7 @@ def _named(configs: Configs) -> dict[str, Format]:
                 f'`configs` must hold {Config.__name__} objects, formats such as "int4", None or one of '
                 f"{', '.join(PEERS)}; got {config!r}."
             )
-        name = stem = default_name(config) if given_name is None else str(given_name)
+        name = stem = _default_name(config) if given_name is None else str(given_name)
         if given_name == BASELINE:
             raise ValueError(
                 f"The name {BASELINE!r} is taken by the unquantized cache that all others are compared to."
@@ -194,12 +185,18 @@ def _named(configs: Configs) -> dict[str, Format]:
     return named
 
 
-def default_name(config: Format) -> str:
+def _default_name(config: Format) -> str:
     if not isinstance(config, Config):
         return config or "unquantized"
+    if config.is_dynamic:
+        kind = "balanced" if config.key_balance else "by layer" if config.layer_dtypes else "dynamic"
+        return f"{config._format} {kind}"
+    scope = strategy_of(config).removeprefix("attn_")
+    return f"{config.dtype} per {scope}{' with zero points' * bool(config.key_zero_points)}"
+
+
+def strategy_of(config: Config) -> str:
+    """In compressed-tensors' words."""
     if config.key_scales is None:
-        return (
-            f"{config._format} {'balanced' if config.key_balance else 'by layer' if config.layer_dtypes else 'dynamic'}"
-        )
-    per_head = any(len(row) > 1 for row in config.key_scales)
-    return f"{config.dtype} per {'head' if per_head else 'tensor'}{' with zero points' * bool(config.key_zero_points)}"
+        return "token"
+    return "attn_head" if any(len(row) > 1 for row in config.key_scales) else "tensor"

@@ -26,7 +26,7 @@ from ..integration.weights import digest
 from ..layer_specs import context_length
 from ..named_formats import cache_settings, describe_format
 from ..texts.feeding import Feed, fake_quantizing_attention
-from .evaluate import _STEP_TOKENS, _STEP_TOKENS_WITH_EXACT_TOKENS
+from .evaluate import step_tokens
 
 NAME = "hf-quant-cache"
 
@@ -139,7 +139,7 @@ class QuantizedCacheLM(_WholeContextLM):
         if length > 1:
             feed.logits(cache, slice(0, length - 1), last_only=True)
         first_logits = feed.logits(cache, slice(length - 1, length))
-        step = _STEP_TOKENS_WITH_EXACT_TOKENS if self.cache_config._has_exact_tokens else _STEP_TOKENS
+        step = step_tokens(self.cache_config)
         for count in sorted({len(choice.tokens) for choice in choices}):
             alike, end = [choice for choice in choices if len(choice.tokens) == count], length + count - 1
             rows = torch.tensor([choice.row for choice in alike])

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 Chat = list[dict[str, Any]]
 Texts = str | os.PathLike[str] | Iterable[Any]
 
-MAX_LINE_CHARACTERS = 2**24
+MAX_CHARACTERS = 2**24  # Of a line or a document.
 _DEFAULT_COLUMNS = ("text", "messages")
 _UNDECODABLE = re.compile("[\udc80-\udcff]")  # How `surrogateescape` marks such a byte.
 
@@ -41,17 +41,25 @@ def _file_texts(path: Path, column: str | None) -> Iterator[str | Chat]:
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), start=1):
+    with open_text(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), start=1):
             place = f"{path}, line {number}"
-            if len(line.removesuffix("\n")) > MAX_LINE_CHARACTERS:
-                raise ValueError(f"{place} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
-            if _UNDECODABLE.search(line):
-                raise ValueError(f"{place} is not UTF-8 text. Save the file again with the UTF-8 encoding.")
-            if "\0" in line:
-                raise ValueError(f"{place} holds a NUL byte, as UTF-16 and binary files do. Save it as UTF-8 text.")
-            if line := line.strip():
+            if line := checked_text(line.removesuffix("\n"), place):
                 yield place, line
+
+
+def open_text(path: Path) -> TextIO:
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def checked_text(text: str, place: object) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{place} is longer than the limit of {MAX_CHARACTERS:,} characters.")
+    if _UNDECODABLE.search(text):
+        raise ValueError(f"{place} is not UTF-8 text. Save the file again with the UTF-8 encoding.")
+    if "\0" in text:
+        raise ValueError(f"{place} holds a NUL byte, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    return text.strip()
 
 
 def _parsed(line: str, place: str) -> Any:

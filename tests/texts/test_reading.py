@@ -50,7 +50,7 @@ def test_every_kind_of_row(tmp_path):
     ],
 )
 def test_a_bad_file_is_refused_before_any_text_is_used(tmp_path, monkeypatch, name, content, cause):
-    monkeypatch.setattr(reading, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(reading, "MAX_CHARACTERS", 100)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=cause):
         read_texts(tmp_path / name)
