@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.generation.continuous_batching.cache import ATTN_TYPE_TO_ALLOCATOR, group_layers_by_attn_type
 
 from ..integration import cutting
+from ..integration.virtual_tokens import learns_prompts
 
 
 def check_architecture(model: PreTrainedModel) -> None:
@@ -23,6 +24,8 @@ def check_architecture(model: PreTrainedModel) -> None:
         refuse(model, "its attention cannot be replaced")
     if cutting.why_not_cut(model):
         refuse(model, "it computes something else when its prompt comes in several steps")
+    if learns_prompts(model):
+        refuse(model, "PEFT puts its virtual tokens before a whole batch, and not before each request")
     if model.device.type == "meta":
         refuse(model, "its first weights are offloaded, and transformers' continuous batching runs where those are")
 

@@ -11,6 +11,7 @@ from hf_quant_cache import generate_batch, init_continuous_batching
 
 from ..families import FAMILIES, make_attention_matter, tiny_model
 from ..integration.test_cutting import every_architecture
+from ..integration.test_handover import with_a_prefix
 from .serve import (
     DYNAMIC,
     STATIC,
@@ -106,6 +107,11 @@ def test_a_tower_keeps_its_own_attention():
 def test_other_models_are_refused_with_the_cause(kind, changes, cause):
     with pytest.raises(ValueError, match=cause):
         generate_batch(built(kind, **changes), [[5]], DYNAMIC, greedy(), batching())
+
+
+def test_virtual_tokens_are_refused():
+    with pytest.raises(ValueError, match="virtual tokens"):
+        manager_for(with_a_prefix("Llama"))
 
 
 def offloaded(folder, *parts):
