@@ -5,7 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -53,6 +53,8 @@ class CompressedTensorsQuantizedCacheConfig:
     key_balance: Balance | None = None
     value_balance: Balance | None = None
     scales_misfit: str | None = None
+    # Also from balancing: what rounding costs each layer, relative to the others. It changes no code.
+    layer_sensitivity: tuple[float, ...] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.value_dtype is None and isinstance(self.dtype, str) and "/" in self.dtype:
@@ -72,6 +74,11 @@ class CompressedTensorsQuantizedCacheConfig:
             raise ValueError("`key_scales` and `value_scales` must cover the same layers.")
         self._check_side("key", self.key_scales, self.key_zero_points)
         self._check_side("value", self.value_scales, self.value_zero_points)
+        if self.layer_sensitivity is not None:
+            [sensitivity] = _as_per_layer("layer_sensitivity", [self.layer_sensitivity]) or [()]
+            if not all(0 <= cost < math.inf for cost in sensitivity):
+                raise ValueError("`layer_sensitivity` must hold a finite number for each layer, none of them negative.")
+            object.__setattr__(self, "layer_sensitivity", sensitivity)
         if self.layer_dtypes:
             if not self.is_dynamic:
                 raise ValueError("`layer_dtypes` needs dynamic scales: static ones suit only their own dtype.")

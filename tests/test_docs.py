@@ -47,7 +47,12 @@ def test_the_code_blocks_run(page, tmp_path, monkeypatch):
     model.config.max_position_embeddings = 8192
     for part in (model, tiny_tokenizer()):
         part.save_pretrained(MODEL)  # A folder of that name is preferred to the hub.
-    for name, lengths in {"texts.txt": [300] * 4, "manual.txt": [50] * 4, "wikitext-2-test.txt": [8] * 2600}.items():
+    for name, lengths in {
+        "texts.txt": [300] * 4,
+        "manual.txt": [50] * 4,
+        "wikitext-2-test.txt": [8] * 2600,
+        "LICENSE": [50],
+    }.items():
         Path(name).write_text("\n".join(some_texts(*lengths)))
 
     tokens, names = tokens_of(page), {}

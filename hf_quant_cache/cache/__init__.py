@@ -1,5 +1,6 @@
 """The cache, its layers and its saved files."""
 
-from .cache import CacheStats, CompressedTensorsCache
+from .cache import CompressedTensorsCache
+from .stats import CacheStats
 
 __all__ = ["CacheStats", "CompressedTensorsCache"]

@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
@@ -16,23 +15,17 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..config import CompressedTensorsQuantizedCacheConfig
 from ..layer_specs import LayerSpec
-from ..storage import Owners, Policy, Sequences
+from ..storage import Owners, Policy, Sequences, making_room
+from ..storage.budget import Demand
 from . import cache_file, stacking
 from .codes import Codes
 from .hybrid import HybridLayer, StatesLayer
 from .indexed import IndexedLayer, indexed_layer
 from .layer import Choice, QuantizedLayer, chosen_rows
+from .options import budget_for, check_options
 from .origin import Origin
+from .stats import CacheStats, stats_of
 from .transaction import Transaction
-
-
-@dataclass(frozen=True)
-class CacheStats:
-    allocated_bytes: int  # All pages, spare ones and those of forks too. Linear-attention states are not counted.
-    used_bytes: int  # Codes, scales, centres and exact tokens. What several sequences share counts once.
-    fused_calls: int  # Attention calls answered from the codes.
-    dequantized_calls: int  # Steps, per layer, that built a float copy of the history.
-    backend: str | None  # "triton", "cpu" or "reference"; joined by "+" when layers differ; None while empty.
 
 
 # Models and libraries test for a `DynamicCache` to tell one cache from a pair, or from one that they may not fill.
@@ -44,6 +37,10 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         max_cache_len: allocate once for this many tokens, so that a step can be compiled and captured.
         fused_attention: False makes `update()` return plain dequantized tensors.
         offloading: keep each layer in host memory between its steps.
+        max_cache_memory: the most that this cache and its forks may take together, as bytes or as "2GiB". Layers step
+            down to fewer bits to stay within it.
+        min_dtype: how far they may step down.
+        evict: past that, drop old tokens rather than raise.
     """
 
     # Called when a cache is built, so that the hooks which it needs are installed no earlier.
@@ -64,12 +61,16 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         max_cache_len: int | None = None,
         fused_attention: bool = True,
         offloading: bool = False,
+        max_cache_memory: int | str | None = None,
+        min_dtype: str = "int3",
+        evict: bool = False,
     ) -> None:
         config = CompressedTensorsQuantizedCacheConfig._coerce(config)
-        _check_options(config, max_cache_len, fused_attention, offloading)
+        check_options(config, max_cache_len, fused_attention, offloading)
         Cache.__init__(self, layers=[])  # `QuantizedCache.__init__` knows only its own backends.
         self.offloading, self._max_cache_len, self._fused_attention = offloading, max_cache_len, fused_attention
-        self._owners, self._origin = Owners(offloading), Origin()
+        budget = budget_for(config, max_cache_memory, min_dtype, evict, max_cache_len)
+        self._owners, self._origin = Owners(offloading, budget), Origin()
         self._configure(config)
         self._announce()
 
@@ -116,29 +117,18 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
     def stats(self) -> CacheStats:
         """Memory, and which route attention took."""
         self._apply_edits()
-        allocated = used = 0
-        for sequences in self._owners.all():
-            sequences.catch_up()
-            allocated += sum(tensor.untyped_storage().nbytes() for tensor in sequences.tensors())
-            used += sequences.used_bytes(self.layers[sequences.layers[0]].first_held())
-        calls = [layer.routes.counts() for layer in self._quantized_layers()]
-        backends = {sequences.pool.stores[layer].backend for layer, sequences in self._owners.of.items()}
-        return CacheStats(
-            allocated_bytes=allocated,
-            used_bytes=used,
-            fused_calls=sum(fused for fused, _ in calls),
-            dequantized_calls=sum(dequantized for _, dequantized in calls),
-            backend="+".join(sorted(backends)) or None,
-        )
+        return stats_of(self._owners, self._quantized_layers())
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write the cache to one safetensors file. An existing file is replaced only by a whole new one."""
         self._settle()
-        options = {
+        options: dict[str, Any] = {
             "max_cache_len": self._max_cache_len,
             "fused_attention": self._fused_attention,
             "offloading": self.offloading,
         }
+        if (budget := self._owners.budget) is not None:
+            options |= {"max_cache_memory": budget.limit, "min_dtype": f"int{budget.floor}", "evict": budget.evicts}
         cache_file.write(file, self.config, options, self.layers, self._origin.describe(self._length()))
 
     @classmethod
@@ -149,6 +139,8 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             cache._add_layers_up_to(saved.layer_count - 1)
             saved.restore(cache.layers, torch.device(device))
             cache._origin = saved.origin(cache._batch(), cache._length(), torch.device(device))
+            if cache._owners.budget is not None:
+                making_room.for_demand(cache._owners.budget, Demand())
         return cache
 
     @property
@@ -266,6 +258,9 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
             return 0
         return int(getattr(self.layers[0], "cumulative_length_linear", self._origin.length))
 
+    def _evicted(self) -> int:
+        return max((sequences.evicted for sequences in self._owners.all()), default=0)
+
     def _batch(self) -> int:
         if (first := self._first_layer()) is not None:
             return self._owners.of[first.index].batch
@@ -314,7 +309,11 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
     def _select_sequences(self, choose: Choice) -> None:
         batch = self._batch()
         with self._changing_all() as owners:
-            for sequences, rows in [(sequences, chosen_rows(choose, sequences.batch)) for sequences in owners]:
+            chosen = {sequences: chosen_rows(choose, sequences.batch) for sequences in owners}
+            more = {each: len(rows) - each.batch for each, rows in chosen.items() if len(rows) > each.batch}
+            if more and self._owners.budget is not None:
+                making_room.for_rows(self._owners.budget, more)
+            for sequences, rows in chosen.items():
                 sequences.select(rows)
             for layer in self._layers_with_states:
                 layer.select_sequences(choose)
@@ -387,23 +386,3 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         self.layers.append(layer)
         if isinstance(layer, StatesLayer | IndexedLayer):
             self._layers_with_states.append(layer)
-
-
-def _check_options(config: object, max_cache_len: object, fused_attention: object, offloading: object) -> None:
-    if not isinstance(config, CompressedTensorsQuantizedCacheConfig):
-        raise ValueError(
-            f"`config` must be a CompressedTensorsQuantizedCacheConfig, got {type(config).__name__}. "
-            "Build one with its `dynamic()` or `from_pretrained()`."
-        )
-    if min(config._named_layers, default=0) < 0:
-        raise ValueError(
-            "A negative index in `layer_dtypes` needs the model's depth. Build the config with `model_config`, or "
-            "pass it to `generate` as `cache_config`."
-        )
-    if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
-        raise ValueError(f"`max_cache_len` must be a positive integer or None, got {max_cache_len!r}.")
-    for name, flag in (("fused_attention", fused_attention), ("offloading", offloading)):
-        if not isinstance(flag, bool):
-            raise ValueError(f"`{name}` must be True or False, got {flag!r}.")
-    if offloading and max_cache_len is not None:
-        raise ValueError("`offloading` moves the buffers that `max_cache_len` keeps in place. Choose one of them.")

@@ -25,6 +25,14 @@ def needs_folding(widths: Widths) -> bool:
     return 0 <= rotary < latent <= MAX_LATENT_WIDTH and (latent > MAX_WIDTH or rotary == 0)
 
 
+def stored_shape(heads: int, key_width: int, value_width: int) -> tuple[int, int, int]:
+    """The heads and widths in which such states are stored."""
+    if heads != 1 or not needs_folding((key_width, value_width)):
+        return heads, key_width, value_width
+    parts = math.ceil(key_width / MAX_WIDTH)
+    return parts, math.ceil(key_width / parts), math.ceil(value_width / parts) or 1
+
+
 def fold(states: Tensor, widths: Widths) -> Tensor:
     """`[batch, 1, tokens, width]` as `[batch, parts, tokens, width / parts]`, filled up with zeros."""
     parts = math.ceil(widths[0] / MAX_WIDTH)

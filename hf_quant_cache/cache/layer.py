@@ -16,6 +16,9 @@ from ..formats import Scheme
 from ..ops import Store
 from ..ops.arguments import Pair
 from ..storage import PAGE_TOKENS, FixedSequences, Owners, Policy, Sequences, Step
+from ..storage.budget import Demand, Holding, entries_for
+from ..storage.making_room import for_demand
+from ..storage.policy import pages_for
 from ..storage.records import holding
 from ..storage.sequences import HOST
 from ..storage.step import round_trip as rounded
@@ -104,7 +107,9 @@ class QuantizedLayer(CacheLayerMixin):
             history.gradient_source = self.gradient_source
             sequences.readers.append(ref(history))
         if step.is_long:
-            history.own = rounded(self._store_on(keys.device), keys, values) if round_trip else (keys, values)
+            # A checkpoint's scheme holds until the layer steps down.
+            is_rounded = round_trip and (owners.budget is None or (index, False) not in owners.budget.bits)
+            history.own = rounded(self._store_on(keys.device), keys, values) if is_rounded else (keys, values)
             history.before = (None, None) if step.is_first else sequences.copy_before_writing(index)
         is_plain = not (
             step.is_long or in_graph or owners.offloads or self.latent_widths or self.gradient_source is not None
@@ -194,7 +199,7 @@ class QuantizedLayer(CacheLayerMixin):
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         length: Any = 0 if self.policy.limit else self.get_seq_length()
-        return self.policy.mask(length, query_length)
+        return self.policy.mask(length, query_length, self.sequences.evicted if self.sequences else 0)
 
     def first_held(self) -> int:
         """The position of the first token that a `DynamicCache`'s layer would hold."""
@@ -202,7 +207,7 @@ class QuantizedLayer(CacheLayerMixin):
             return 0
         if sequences.recorded_from is not None and self.policy.limit is None:
             return max(sequences.recorded_from, sequences.oldest)
-        return self.policy.first_seen(sequences.length_of(self.index))
+        return sequences.first_seen(sequences.length_of(self.index))
 
     # `keys` and `values` are copies. Assigning or editing them replaces the history.
 
@@ -268,6 +273,17 @@ class QuantizedLayer(CacheLayerMixin):
         widths = self.latent_widths or latents.widths_to_fold(sides[0], sides[1])
         keys, values = (latents.fold(side, widths) if widths else side for side in (sides[0], sides[1]))
         store, kept_sides = self.new_store(keys, values), {0, 1} - changed.keys()
+        if (budget := self.owners.budget) is not None:
+            key, is_alone = (self.index, self.policy.is_cross_attention), old is not None and len(old.pool.tables) < 2
+            freed = (old.pool.pages_in_use(), old.batch) if old is not None and is_alone else (0, 0)
+            pages, batch = len(keys) * (pages_for(keys.shape[2]) + 1) - freed[0], len(keys) - freed[1]
+            for_demand(
+                budget,
+                Demand(
+                    layers=[Holding(key, store.layout, pages, batch)], entries=entries_for(len(keys), keys.shape[2])
+                ),
+            )
+            store = budget.store_for(key, store)
         if old is not None:
             old.flush()
             store = self._store_on(keys.device) if kept_sides else store
@@ -309,7 +325,10 @@ class QuantizedLayer(CacheLayerMixin):
         if tokens > 0 and not CROP_TAKES_ABSOLUTE_LENGTH:
             raise ValueError(f"`crop` takes the number of tokens to remove as a negative integer, got {tokens}.")
         cropped = min(tokens, length) if tokens > 0 else max(length + tokens, 0)
-        if self.sequences is not None and self.policy.first_seen(cropped) < self.sequences.oldest:
+        if self.sequences is not None and self.sequences.evicted:
+            if 0 < cropped < self.sequences.evicted + PAGE_TOKENS:
+                raise ValueError(f"Cannot crop to {cropped} tokens: those before them have been evicted.")
+        elif self.sequences is not None and self.policy.first_seen(cropped) < self.sequences.oldest:
             raise ValueError(
                 f"Cannot crop to {cropped} tokens: the tokens before them have left the sliding window. "
                 "Call `activate_past_recording()` before the steps that you may take back."

@@ -16,7 +16,9 @@ from ..ops.allocation import empty_pages
 from ..ops.arguments import NO_WINDOW
 from ..ops.layout import FIRST_TOKENS, RECENT_TOKENS, Layout, Side, layout_of, round_up
 from ..ops.tokens import Tokens
-from ..storage import CROP_ROOM, Sequences
+from ..storage import CROP_ROOM, PAGE_TOKENS, Sequences
+from ..storage.budget import RUNGS
+from ..storage.lowering import empty_lowered
 from ..storage.records import Record, Scaled, exact_slots, page_counts, read_record, with_room, write_record
 from .layer import QuantizedLayer
 
@@ -51,6 +53,9 @@ def describe(layer: QuantizedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "widths": [side.width for side in layout.sides],
         "rotations": [side.rotation for side in layout.sides],
         "shifts": sequences.shifts,
+        "evicted": sequences.evicted,
+        "stepped_down_to": layer.owners.budget
+        and layer.owners.budget.bits.get((layer.index, layer.policy.is_cross_attention)),
         "first": sequences.exact.firsts,
         "recent_from": sequences.exact.oldest_recent(sequences.slots(sequences.length)),
     }
@@ -62,16 +67,28 @@ def restore(layer: QuantizedLayer, description: dict[str, Any], read: Reader, ve
     if any(side.ndim != 4 for side in codes) or codes[0].shape[:3] != codes[1].shape[:3] or 0 in codes[0].shape[:2]:
         raise ValueError("a layer's codes are not 4-D tensors that differ only in width")
     batch, heads, count, _ = codes[0].shape
-    length = description["length"]
-    if type(length) is not int or not 0 <= length - count <= layer.policy.first_seen(length) or length >= NO_WINDOW:
+    length, evicted, bits = description["length"], description.get("evicted", 0), description.get("stepped_down_to")
+    if type(evicted) is not int or evicted % PAGE_TOKENS or bits not in (None, *RUNGS):
+        raise ValueError("a layer's evicted tokens or its format are described wrongly")
+    if (
+        type(length) is not int
+        or not 0 <= length - count <= max(layer.policy.first_seen(length), evicted)
+        or length >= NO_WINDOW
+    ):
         raise ValueError(f"{count} tokens do not fit a layer of length {length!r}")
     if not count:  # Older releases saved layers that had been emptied.
         return
     if version == 1:  # It had no rotation, and its layers go on without one.
         description = description | {"widths": [side.shape[3] for side in codes], "rotations": [1, 1]}
     code_types = [scheme.code_type for scheme in layer.schemes()]
+    code_types = (
+        code_types if bits is None else [formats.LAYER_TYPES[f"int{min(bits, each.bits)}"] for each in code_types]
+    )
     codes = [_unpacked(*side, version) for side in zip(_SIDES, codes, code_types, description["widths"], strict=True)]
     store = layer.new_store(*(side[:, :, :0].to(_DTYPES[description["dtype"]]) for side in codes))
+    store = empty_lowered(store, bits)
+    if bits is not None and layer.owners.budget is not None:
+        layer.owners.budget.bits[layer.index, layer.policy.is_cross_attention] = bits
 
     sides, origin, centre_dtype = [], length - count, store.layout.centre_dtype
     for side, rotation in zip(store.layout.arguments[:2], description["rotations"], strict=True):
@@ -81,6 +98,8 @@ def restore(layer: QuantizedLayer, description: dict[str, Any], read: Reader, ve
     shifts = description.get("shifts", [0] * batch)
     if len(shifts) != batch or not all(type(shift) is int and 0 <= shift <= length for shift in shifts):
         raise ValueError("its sequences have no valid shifts")
+    if evicted and {evicted, origin} != set(shifts):
+        raise ValueError("its evicted tokens do not fit its sequences")
     firsts, recent_from = [-FIRST_TOKENS] * batch, [length] * batch  # No token is exact.
     if version >= 4 or (centre_dtype is not None and version > 1):
         firsts, recent_from = _marks(description, read, version, shifts, heads)
@@ -96,6 +115,8 @@ def restore(layer: QuantizedLayer, description: dict[str, Any], read: Reader, ve
     if (sequences := next(alike, None)) is None:
         sequences = with_room(layer.policy, shifts, codes[0].device, origin, length)
     sequences.add_layer(layer.index, store)
+    sequences.evicted = evicted
+    sequences.join(owners.budget)
     sequences.exact.mark(firsts, recent_from)
     for index, (name, side_codes) in enumerate(zip(_SIDES, codes, strict=True)):
         write_record(sequences, layer.index, index, _record(read, name, layout, side_codes, sequences, version))

@@ -27,6 +27,11 @@ def why_not_stacked(first: Any, other: Any) -> str | None:
         return "they differ in `max_cache_len`"
     if _layouts(first) != _layouts(other) or ours.model_states.keys() != theirs.model_states.keys():
         return "their layers differ in format, shape, dtype or device, so they are from different models"
+    if (first._evicted() or other._evicted()) and (first._evicted(), first._length()) != (
+        other._evicted(),
+        other._length(),
+    ):
+        return "they have evicted tokens, and so must be of one length"
     if any(isinstance(layer, IndexedLayer) for layer in first.layers) and first._length() != other._length():
         return "a sparse-attention index cannot be shifted, so they must be of one length"
     return None

@@ -64,7 +64,16 @@ def balanced_config(
         warnings.warn(f"Balancing did not help this model, so the config is the plain one. {summary}", stacklevel=3)
     elif progress:
         print(summary, file=sys.stderr)
-    return candidates[best]
+    return replace(candidates[best], layer_sensitivity=_sensitivity(measured, len(plain.layers or ())))
+
+
+def _sensitivity(measured: Costs, layers: int) -> tuple[float, ...]:
+    """Each layer's share of the cost of rounding all alike."""
+    costs = [
+        sum(float(measured[place].mean(2).sum()) for place in ((layer, 0), (layer, 1)) if place in measured)
+        for layer in range(layers)
+    ]
+    return tuple(float(f"{cost / (sum(costs) or 1):.3g}") for cost in costs)
 
 
 def _packed(windows: Iterable[Tensor], length: int) -> list[Tensor]:

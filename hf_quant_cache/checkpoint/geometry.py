@@ -1,13 +1,12 @@
 """The shape of a model's cache, as far as its config.json tells."""
 
-import copy
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from ..layer_specs import LayerSpec, layer_specs
+from ..layer_specs import LayerSpec, context_length, layer_specs
 from .files import MODEL_CONFIG, CheckpointFiles
 
 MAX_LAYERS = 4096
@@ -28,6 +27,7 @@ class LayerShape(NamedTuple):
 class Geometry:
     shapes: tuple[LayerShape | None, ...]  # None for a layer that stores no keys and values.
     layers: tuple[LayerSpec, ...] | None  # None when only the checkpoint's own code could tell.
+    context: int | None = None
 
 
 def text_section(config: dict[str, Any]) -> dict[str, Any]:
@@ -44,14 +44,18 @@ def read_geometry(files: CheckpointFiles, config: dict[str, Any], trust_remote_c
         model_config = _model_config(files, config, trust_remote_code)
         if model_config is None:
             return _geometry_of_unknown_model(text_section(config))
-        text_config = model_config.get_text_config(decoder=True)
-        specs = layer_specs(model_config)
-        # Some releases leave layers that share another's keys out of the specs.
-        kinds = [spec.kind for spec in specs] + ["dummy"] * (text_config.num_hidden_layers - len(specs))
-        per_layer = getattr(text_config, "per_layer_config", None) or [text_config] * len(kinds)
-        return Geometry(_shapes(kinds, per_layer), specs)
+        return geometry_of(model_config)
     except Exception as error:  # Config classes raise whatever their own arithmetic and validation run into.
         raise ValueError(f"{MODEL_CONFIG} in {files.source} does not describe a model's attention: {error}") from error
+
+
+def geometry_of(model_config: PreTrainedConfig) -> Geometry:
+    text_config = model_config.get_text_config(decoder=True)
+    specs = layer_specs(model_config)
+    # Some releases leave layers that share another's keys out of the specs.
+    kinds = [spec.kind for spec in specs] + ["dummy"] * (text_config.num_hidden_layers - len(specs))
+    per_layer = getattr(text_config, "per_layer_config", None) or [text_config] * len(kinds)
+    return Geometry(_shapes(kinds, per_layer), specs, context_length(model_config))
 
 
 def _model_config(files: CheckpointFiles, config: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig | None:
@@ -59,7 +63,7 @@ def _model_config(files: CheckpointFiles, config: dict[str, Any], trust_remote_c
         return AutoConfig.from_pretrained(files.source, trust_remote_code=True, **files.hub_arguments)
     if config.get("model_type") not in CONFIG_MAPPING:
         return None
-    return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    return CONFIG_MAPPING[config["model_type"]].from_dict(PreTrainedConfig._decode_special_floats(config))  # A copy.
 
 
 def _geometry_of_unknown_model(section: dict[str, Any]) -> Geometry:
@@ -98,5 +102,6 @@ def _shape(config: Any, kind: str) -> LayerShape:
     query_heads = config.num_attention_heads
     is_multi_query = first("multi_query") and not first("new_decoder_architecture")
     heads = 1 if is_multi_query else first("num_key_value_heads", "multi_query_group_num") or query_heads
+    heads *= 2 if (kind, first("model_type")) == ("sliding_attention", "mimo_v2_flash") else 1
     width = first("head_dim", "d_kv", "kv_channels") or config.hidden_size // query_heads
     return LayerShape(int(heads), int(width), int(first("v_head_dim") or width))

@@ -8,7 +8,7 @@ from .geometry import Geometry
 
 FORMAT_VERSION = 3
 # The version that brought each field. A file has the lowest version that can hold it.
-LATER_FIELDS = {"layer_dtypes": 2, "key_balance": 2, "value_balance": 2, "scales_misfit": 3}
+LATER_FIELDS = {"layer_dtypes": 2, "key_balance": 2, "value_balance": 2, "scales_misfit": 3, "layer_sensitivity": 3}
 
 _VLLM_DTYPES = {"float8_e4m3fn": "fp8", "fp8": "fp8", "fp8_e4m3": "fp8", "float8_e5m2": "fp8_e5m2"}
 

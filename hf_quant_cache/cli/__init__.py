@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from ..integration.loading import mending_weights
-from . import bench, calibrate, doctor, evaluate, generate, inspect, lm_eval, serve
+from . import bench, calibrate, doctor, evaluate, generate, inspect, lm_eval, plan, serve
 from .terminal import plain_output
 
 COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
     "serve": serve,
+    "plan": plan,
     "inspect": inspect,
     "calibrate": calibrate,
     "evaluate": evaluate,

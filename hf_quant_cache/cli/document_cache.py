@@ -13,14 +13,11 @@ from transformers import PreTrainedModel
 from ..cache import CompressedTensorsCache
 from ..cache.cache_file import FORMAT
 from ..checkpoint.staging import check_writable
-from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..integration import cutting, origins
+from ..integration import budgeting, cutting, long_prompts, origins
 from ..integration.fit import check_takes_our_cache
 from ..named_formats import describe_format
 from ..texts import Feed
 from .prompts import common_length
-
-_CHUNK_TOKENS = 512
 
 
 class _Stale(ValueError):
@@ -52,47 +49,49 @@ def check_replaceable(file: Path) -> None:
 
 @torch.no_grad()
 def document_cache(
-    model: PreTrainedModel, config: Config, tokens: list[int], whole: int, file: Path | None
+    model: PreTrainedModel, empty: CompressedTensorsCache, tokens: list[int], whole: int, file: Path
 ) -> CompressedTensorsCache:
-    """A cache of just these tokens, which begin a prompt of `whole`. So does `file` hold them afterwards."""
+    """A cache like `empty` of just these tokens, which begin a prompt of `whole`. `file` then holds them too."""
     check_takes_our_cache(model)
-    cache, reused = CompressedTensorsCache(config), 0
     if reason := cutting.why_not_cut(model):
-        if file is not None:
-            raise ValueError(f"{reason} So no part of it can be kept: leave out --cache-file.")
-        return cache
-    if file is not None and file.exists():
+        raise ValueError(f"{reason} So no part of it can be kept: leave out --cache-file.")
+    cache, reused = empty, 0
+    if file.exists():
         try:
-            cache, reused = _still_right(file, model, config, tokens, whole)
+            cache, reused = _still_right(file, model, empty, tokens, whole)
         except ValueError as cause:
             print(f"{cause} Reading the document again.", file=sys.stderr)
         print(f"Reused {reused} tokens", file=sys.stderr)
     if reused == len(tokens):
         return cache
-    if file is not None:
-        check_writable(file.resolve(), overwrite=True)
+    check_writable(file.resolve(), overwrite=True)
     _read(model, cache, tokens, reused, whole)
-    if file is not None:
-        check_replaceable(file)  # Reading may have taken minutes.
-        cache._origin.is_document = True
-        cache.save(file.resolve())
+    check_replaceable(file)  # Reading may have taken minutes.
+    cache._origin.is_document = True
+    cache.save(file.resolve())
     return cache
 
 
 def _read(model: PreTrainedModel, cache: CompressedTensorsCache, tokens: list[int], start: int, whole: int) -> None:
-    feed = Feed(model, torch.tensor([tokens]), whole)
-    chunk = len(tokens) if cutting.takes_one_token_at_a_time(model) else _CHUNK_TOKENS
+    feed, is_cuttable = Feed(model, torch.tensor([tokens]), whole), long_prompts.may_be_cut(model, {})
+    step = long_prompts.STEP_TOKENS if is_cuttable and len(tokens) - start > long_prompts.EXACT_TOKENS else len(tokens)
+    if not budgeting.expect(model, cache, 1, whole - start, is_cut=is_cuttable):
+        step = min(long_prompts.STEP_TOKENS, budgeting.tokens_per_step(model, cache, 1))
     with tqdm(desc="Reading the document", total=len(tokens), initial=start, unit=" tokens") as bar:
-        for at in range(start, len(tokens), chunk):
-            feed.logits(cache, slice(at, at + chunk), last_only=True)
-            bar.update(min(chunk, len(tokens) - at))
+        for at in range(start, len(tokens), step):
+            feed.logits(cache, slice(at, at + step), last_only=True)
+            bar.update(min(step, len(tokens) - at))
+
+
+def _limits(cache: CompressedTensorsCache) -> object:
+    return (budget := cache._owners.budget) and (budget.limit, budget.floor, budget.evicts)
 
 
 def _still_right(
-    file: Path, model: PreTrainedModel, config: Config, tokens: list[int], whole: int
+    file: Path, model: PreTrainedModel, empty: CompressedTensorsCache, tokens: list[int], whole: int
 ) -> tuple[CompressedTensorsCache, int]:
     """The saved cache, cut back to the tokens that have not changed, and their number."""
-    cache = CompressedTensorsCache.load(file, model.device)
+    cache, config = CompressedTensorsCache.load(file, model.device), empty.config
     origin, history = cache._origin, cache._origin.known(cache._length())
     if origin.identity is None or history is None:
         raise _Stale(f"{file} is from an earlier release, which did not say enough of its model.")
@@ -101,6 +100,8 @@ def _still_right(
     if cache.config != config:
         before, now = describe_format(cache.config), describe_format(config)
         raise _Stale(f"The format has changed: {file} holds {before}{' with other settings' * (before == now)}.")
+    if _limits(cache) != _limits(empty):
+        raise _Stale(f"The memory has changed: {file} was made under another --max-cache-memory.")
     if changes := origins.changes_since(model, origin):
         raise _Stale(f"The model has changed: {file} is from one with other {', '.join(changes)}.")
     origin.is_from_file = False

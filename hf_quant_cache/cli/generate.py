@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from .._compat import cache_argument_of
 from ..bench.model_steps import describe_route
 from ..cache import CompressedTensorsCache
 from ..integration.cache_request import resolve
+from ..integration.long_prompts import showing_progress
 from ..named_formats import cache_settings, describe_format
-from .cache_arguments import add_cache_arguments
+from .cache_arguments import add_budget_arguments, add_cache_arguments, budget_options
 from .document_cache import check_replaceable, document_cache
 from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
 from .models import add_model_arguments, load_model, load_tokenizer_and_context_length, positive_int
@@ -35,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompt", help="sent as a user's message if the model has a chat template")
     add_cache_arguments(parser)
+    add_budget_arguments(parser)
     parser.add_argument("--context-file", type=Path, metavar="FILE", help="a UTF-8 document that the prompt is about")
     parser.add_argument("--cache-file", type=Path, metavar="FILE", help="keeps the document's cache for later prompts")
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, help="default: %(default)s")
@@ -49,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError("--cache-file keeps a document's cache. Name the document with --context-file.")
         check_replaceable(arguments.cache_file)
     document = None if arguments.context_file is None else read_document(arguments.context_file)
-    settings = cache_settings(arguments.dtype, arguments.cache_config)
+    settings, options = cache_settings(arguments.dtype, arguments.cache_config), budget_options(arguments)
     tokenizer, positions = load_tokenizer_and_context_length(arguments)
 
     started = time.perf_counter()
@@ -59,31 +62,47 @@ def run(arguments: argparse.Namespace) -> None:
     quantize_linears_if_asked(model, arguments)
     started += time.perf_counter() - loading  # The clock stands still while the model loads.
 
-    config, _ = resolve(model, settings)
-    cache = document_cache(model, config, tokens[:document_length], len(tokens), arguments.cache_file)
+    cache = CompressedTensorsCache(resolve(model, settings)[0], **options)
+    if arguments.cache_file is not None:
+        cache = document_cache(model, cache, tokens[:document_length], len(tokens), arguments.cache_file)
     streamer, ids = _TimingStreamer(tokenizer), torch.tensor([tokens], device=model.device)
-    model.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=min(
-            arguments.max_new_tokens, positions - len(tokens) if positions else arguments.max_new_tokens
-        ),
-        streamer=streamer,
-        use_cache=True,
-        cache_implementation=None,  # A checkpoint may name one.
-        **{cache_argument_of(model): cache},
-    )
-    _print_summary(cache, [started, *streamer.times[1:]])
+    with showing_progress():
+        model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(
+                arguments.max_new_tokens, positions - len(tokens) if positions else arguments.max_new_tokens
+            ),
+            streamer=streamer,
+            use_cache=True,
+            cache_implementation=None,  # A checkpoint may name one.
+            **{cache_argument_of(model): cache},
+        )
+    _print_summary(cache, model.dtype, [started, *streamer.times[1:]])
 
 
-def _print_summary(cache: CompressedTensorsCache, times: list[float]) -> None:
-    stats = cache.stats()
-    plain_bytes = sum(side.nbytes for keys, values, _ in cache for side in (keys, values) if side is not None)
+def describe_cache(cache: CompressedTensorsCache, dtype: torch.dtype) -> str:
+    stats, budget, values = cache.stats(), cache._owners.budget, 0
+    for index, sequences in cache._owners.of.items():
+        layout, held = (
+            sequences.pool.stores[index].layout,
+            sequences.length - sequences.policy.first_seen(sequences.length),
+        )
+        values += held * (
+            sum(cache.layers[index].latent_widths or ()) or layout.heads * (layout.keys.width + layout.values.width)
+        )
     name = describe_format(cache.config)
-    print(
-        f"\ncache:  {stats.used_bytes:,} bytes of {name} ({stats.allocated_bytes:,} allocated), "
-        f"against {plain_bytes:,} unquantized"
+    if budget is not None and budget.bits:
+        name = " and ".join(f"{name} ({count} layers)" for name, count in Counter(stats.layer_dtypes.values()).items())
+    evicted = f" ({stats.evicted_tokens:,} evicted)" if stats.evicted_tokens else ""
+    return (
+        f"{cache._length():,} tokens{evicted} in {stats.allocated_bytes / 2**20:,.1f} MiB of {name}, "
+        f"against {values * dtype.itemsize / 2**20:,.1f} MiB in {str(dtype).removeprefix('torch.')}"
     )
+
+
+def _print_summary(cache: CompressedTensorsCache, dtype: torch.dtype, times: list[float]) -> None:
+    print(f"\ncache:  {describe_cache(cache, dtype)}")
     # The first step may compile kernels, so decoding is timed from the second.
     decoding = (
         f"{(len(times) - 3) / (times[-1] - times[2]):.1f} tokens per second"

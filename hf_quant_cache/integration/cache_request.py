@@ -7,15 +7,15 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.utils import is_optimum_quanto_available
 
+from ..cache.options import OPTIONS
 from ..checkpoint.weight_scales import check_weights
 from ..config import BACKEND
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..layer_specs import layer_specs
 from .model_scheme import checkpoint_config, has_kv_scheme
 
-_OPTIONS = ("fused_attention", "max_cache_len", "offloading")
 _CONFIG_KEYS = tuple(field.name for field in fields(Config))
-_KEYS_OF_NO_OTHER_CACHE = {*_OPTIONS, *_CONFIG_KEYS} - {"max_cache_len"}
+_KEYS_OF_NO_OTHER_CACHE = {*OPTIONS, *_CONFIG_KEYS} - {"max_cache_len"}
 # "paged" asks for continuous batching. "hybrid" is an old default of some checkpoints, which transformers ignores.
 _AGREEING_IMPLEMENTATIONS = (None, "quantized", "paged", "hybrid")
 
@@ -47,10 +47,10 @@ def resolve(
     if not isinstance(cache_config, Mapping | None):
         return _fitted(cache_config, model), {}
     settings = dict(cache_config or {})
-    valid = ("backend", *_OPTIONS, *_CONFIG_KEYS)
+    valid = ("backend", *OPTIONS, *_CONFIG_KEYS)
     if unknown := [key for key in settings if key not in valid]:
         raise ValueError(f"Unknown `cache_config` keys {unknown}. The valid keys are: {', '.join(valid)}.")
-    options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
+    options = {name: settings.pop(name) for name in OPTIONS if name in settings}
     config = Config.from_dict({"dtype": "int8"} | settings)
     if not settings.keys() - {"backend", "dtype"} and config.value_dtype is None:
         config = checkpoint_config(model, settings.get("dtype")) or config

@@ -18,6 +18,7 @@ _ONE_PASS_ONLY = (
 )
 # A step of several tokens restarts their recurrence.
 _ONE_TOKEN_STEPS = frozenset({"falcon_mamba", "jamba", "mamba", "recurrent_gemma", "zamba"})
+_COUNT_PADDING = frozenset({"kosmos-2", "kosmos-2.5"})  # For their positions, in all steps but the first.
 _COUNT_FROM_ZERO = frozenset({"bamba", "recurrent_gemma"})  # Unless they are given positions.
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -30,7 +31,12 @@ def why_not_cut(model: PreTrainedModel, inputs: Mapping[str, Any] | None = None)
     config, name = model.config.get_text_config(decoder=True), type(model).__name__
     looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     is_causal = getattr(config, "is_causal", True) is not False and not looks_ahead
-    if {model.config.model_type, config.model_type} & _ONE_PASS_ONLY or not is_causal:
+    mask = (inputs or {}).get("attention_mask") if model.config.model_type in _COUNT_PADDING else None
+    if (
+        {model.config.model_type, config.model_type} & _ONE_PASS_ONLY
+        or not is_causal
+        or not (mask is None or mask.all())
+    ):
         return f"{name} computes something else when its prompt comes in several steps."
     marks = [value for key, value in (inputs or {}).items() if key.endswith("token_type_ids") and value is not None]
     if hasattr(model, "create_masks_for_generate") and any(mark.any() for mark in marks):

@@ -8,6 +8,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from ..cache import CompressedTensorsCache
 from ..checkpoint.weight_scales import check_weights
 from ..layer_specs import LayerSpec
+from . import step_inputs
 from .cache_request import resolve
 
 # These build or join masks in their own way, and fail with transformers' static cache too. Nothing in their classes
@@ -15,6 +16,8 @@ from .cache_request import resolve
 _GROWING_ONLY = frozenset(
     {"cpmant", "fsmt", "git", "kosmos-2", "kosmos_2_text_model", "led", "moshi", "prophetnet", "t5gemma2", "xlm"}
 )
+
+_NO_EVICTION = _GROWING_ONLY | {"gpt_neo"}  # Its local layers count columns.
 
 _accepted: WeakSet[PreTrainedModel] = WeakSet()  # Every step asks.
 
@@ -51,6 +54,18 @@ def fit_layers(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
     if is_untold and (not cache.layers or fitted.layers != cache.config.layers):
         cache._has_learnt_layers = True
         cache._configure(fitted)
+
+
+def check_can_evict(model: PreTrainedModel, cache: CompressedTensorsCache) -> None:
+    """Only where a key carries its position with it, and attention takes the width of the mask that it is given."""
+    config = model.config.get_text_config(decoder=True)
+    counts_columns = getattr(config, "alibi", False) or hasattr(config, "relative_attention_num_buckets")
+    takes_positions = "position_ids" in step_inputs.parameter_names(type(model))
+    has_index = any(spec.is_indexed for spec in cache.config.layers or ())
+    if counts_columns or has_index or not takes_positions or model.config.model_type in _NO_EVICTION:
+        raise ValueError(
+            f"{type(model).__name__} finds its tokens by their place in the cache, so none can be evicted."
+        )
 
 
 def _declared_layers(model: PreTrainedModel) -> list[LayerSpec]:

@@ -12,7 +12,7 @@ from transformers import Cache, PreTrainedModel
 
 from ..cache import CompressedTensorsCache
 from ..storage import SHORT_STEP
-from . import cutting, origins, step_inputs, steps
+from . import budgeting, cutting, origins, step_inputs, steps
 from .fit import check_fixed_size, check_takes_our_cache, fit_layers
 from .handover import takes_a_cache
 from .pairs import our_half, self_attention_half
@@ -91,6 +91,7 @@ class _Watch:
                 origins.meet(model, origin, is_empty=not self.past)
             self._frequencies = origins.check_frequencies(model, origin, self.inputs, self.past)
             self._long_length = _length_if_long(model, cache)
+            self._make_room()
         self._dequantized_calls = cache.stats().dequantized_calls if self._long_length else 0
         wants_weights = self.inputs.get("output_attentions") or getattr(model.config, "output_attentions", False)
         self._step = steps.Call(_cache_in(self.inputs), bool(wants_weights))
@@ -99,11 +100,28 @@ class _Watch:
         cache._is_watched = True
         self._exits.enter_context(cache._one_call(None if self._is_captured else self._padding()))
 
+    def _make_room(self) -> None:
+        """Before the model makes its mask, which eviction would outdate."""
+        owners, given = self.cache._owners, step_inputs.new_tokens(self.model, self.inputs)
+        if owners.budget is None:
+            return
+        self._exits.enter_context(owners.budget.lock)  # Forks in other threads may not change our formats meanwhile.
+        is_foreseen = given is None or (owners.budget.expected and not owners.of)
+        if (
+            given is not None
+            and not is_foreseen
+            and (
+                not owners.of
+                or any(each.needs_pages(given.shape[1]) for each in filter(self.cache._is_text, owners.all()))
+            )
+        ):
+            budgeting.expect(self.model, self.cache, *given.shape[:2])
+
     def _padding(self) -> list[int] | None:
         """The first real tokens are kept exact. `update()` never sees a mask."""
         cache, first = self.cache, self.cache._first_layer()
         sequences = None if first is None else first.sequences
-        is_stack = sequences is not None and any(sequences.shifts)
+        is_stack = sequences is not None and max(sequences.shifts) > sequences.evicted
         if is_stack and step_inputs.own(self.model, self.inputs, "attention_mask") is None:
             raise ValueError("The histories in this stack differ in length, so a step needs an attention mask for all.")
         if sequences is not None and not sequences.lacks_real_tokens():

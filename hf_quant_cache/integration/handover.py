@@ -45,7 +45,7 @@ def _with_the_right_tokens(
 ) -> dict[str, Any]:
     """Those that the cache lacks, or all again where LongRoPE turns to its other frequencies."""
     is_first, embeddings = kwargs.get("is_first_iteration"), kwargs.get("inputs_embeds")
-    cache._is_vouched_for = not is_first
+    cache._is_vouched_for |= not is_first
     if cache._is_resumed_for_drafts:  # Assisted decoding takes every cache for empty.
         whole = (ids if embeddings is None or model.config.is_encoder_decoder else embeddings).shape[1]
         kwargs, cache._is_resumed_for_drafts = kwargs | {"next_sequence_length": whole - cache._length()}, False

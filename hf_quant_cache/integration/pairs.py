@@ -25,5 +25,5 @@ def options_of(cache: CompressedTensorsCache) -> dict[str, Any]:
 def paired(cache: CompressedTensorsCache) -> EncoderDecoderCache:
     # Static scales describe self-attention only, and the encoder's states neither slide nor grow.
     cross = CompressedTensorsCache(Config.dynamic(cache.config._format), **options_of(cache))
-    cross._is_cross_attention = True
+    cross._is_cross_attention, cross._owners.budget = True, cache._owners.budget
     return EncoderDecoderCache(cache, cross)

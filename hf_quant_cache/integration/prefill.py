@@ -1,6 +1,7 @@
-"""How `generate` reads a prompt: only what the cache lacks, cut only where that is right, and once for all beams."""
+"""How `generate` reads a prompt: only what the cache lacks, in steps that fit, and once for all beams."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from .._compat import cache_argument_of
 from ..cache import CompressedTensorsCache
-from . import cutting
+from . import budgeting, cutting, long_prompts, step_inputs
 from .identity import has_adapters_by_row
+from .long_prompts import Read
 from .origins import positions_in
 from .pairs import our_half
 from .resuming import resume
@@ -37,22 +39,18 @@ def read_prompts(prefill: Callable[..., Any]) -> Callable[..., Any]:
         cache: Any = our_half(given)
         if cache is None:
             return read(ids, inputs)
-        if resume(model, ids, settings, inputs) and cache._length():
-            # Without a mask, `generate` would take all the ids for new.
+        is_whole = resume(model, ids, settings, inputs)
+        if is_whole and cache._length():  # Without a mask, `generate` would take all the ids for new.
             settings._mask_length = ids.shape[1]
             if model.config.is_encoder_decoder and inputs.get("decoder_attention_mask") is None:
                 inputs["decoder_attention_mask"] = torch.ones_like(ids)
-        if settings.prefill_chunk_size and not _can_be_chunked(model, inputs):
-            settings.prefill_chunk_size = None  # The call's own copy.
-        length = positions_in(inputs, ids.shape[1]) if cutting.has_frequencies_by_length(model) else 0
         copies = max(settings.num_beams or 1, settings.num_return_sequences or 1)
-        with cutting.as_one_pass(model, length if settings.prefill_chunk_size else 0):
-            if copies == 1 or given is not cache or not _can_share(model, cache, inputs):
-                return read(ids, inputs)
-            rows = {name: inputs[name] for name in _BY_ROW if inputs.get(name) is not None}
-            if not all(_repeats(tensor, len(ids), copies) for tensor in (ids, *rows.values())):
-                return read(ids, inputs)
-            outputs = read(ids[::copies], inputs | {name: tensor[::copies] for name, tensor in rows.items()})
+        read_all = partial(_read_what_fits, model, cache, read, settings, is_whole, len(ids) // copies, copies)
+        rows = {name: inputs[name] for name in _BY_ROW if inputs.get(name) is not None}
+        can_share = copies > 1 and given is cache and _can_share(model, cache, inputs)
+        if not can_share or not all(_repeats(tensor, len(ids), copies) for tensor in (ids, *rows.values())):
+            return read_all(ids, inputs)
+        outputs = read_all(ids[::copies], inputs | {name: tensor[::copies] for name, tensor in rows.items()})
         cache.batch_repeat_interleave(copies)
         outputs["logits"] = outputs["logits"].repeat_interleave(copies, 0)
         return outputs
@@ -60,11 +58,51 @@ def read_prompts(prefill: Callable[..., Any]) -> Callable[..., Any]:
     return read_prompt
 
 
-def _can_be_chunked(model: PreTrainedModel, inputs: dict[str, Any]) -> bool:
-    """transformers cuts only ids, and needs the cache back from each call."""
-    returns_cache = model.config.model_type != "recurrent_gemma"
-    is_plain = inputs.get("inputs_embeds") is None and prompt_learner_of(model) is None
-    return is_plain and returns_cache and cutting.why_not_cut(model, inputs) is None
+def _read_what_fits(
+    model: PreTrainedModel,
+    cache: CompressedTensorsCache,
+    read: Read,
+    settings: GenerationConfig,
+    is_whole: bool,
+    batch: int,
+    copies: int,
+    ids: Tensor,
+    inputs: dict[str, Any],
+) -> Any:
+    embeddings, start = None if model.config.is_encoder_decoder else inputs.get("inputs_embeds"), cache._length()
+    end = (ids if embeddings is None else embeddings).shape[1] + (0 if is_whole else start)
+    is_cuttable = prompt_learner_of(model) is None and not settings.is_assistant
+    if not is_cuttable or cutting.why_not_cut(model, inputs) or model.config.model_type == "recurrent_gemma":
+        settings.prefill_chunk_size = None  # The call's own copy. transformers needs a cache back from each step.
+    is_cuttable = is_cuttable and long_prompts.may_be_cut(model, inputs)
+    step = asked = settings.prefill_chunk_size
+    if step is None and is_cuttable and long_prompts.cuts_unasked(model.device, end - start):
+        step = long_prompts.STEP_TOKENS
+    budget = cache._owners.budget
+    may_evict_on_the_way = is_cuttable and budget is not None and budget.evicts
+    is_cut = (step or end) < end - start or may_evict_on_the_way
+    if not budgeting.expect(model, cache, batch, end - start, copies, is_cut):
+        step = asked or min(long_prompts.STEP_TOKENS, budgeting.tokens_per_step(model, cache, batch))
+
+    def in_steps(tokens: int) -> Any:
+        length = positions_in(inputs, end) if cutting.has_frequencies_by_length(model) else 0
+        with cutting.as_one_pass(model, length):
+            # transformers can cut an image's features and compile its steps, but cuts only the ids of a new cache.
+            if asked and embeddings is None and not (start and is_cuttable):
+                return read(ids, inputs)
+            settings.prefill_chunk_size = None
+            if not is_cuttable:
+                return read(ids, inputs)
+            return long_prompts.read_in_steps(model, cache, read, ids, settings, inputs, end, tokens)
+
+    if step is not None:
+        return in_steps(step)
+    try:
+        return read(ids, inputs)
+    except torch.OutOfMemoryError:
+        if not is_cuttable or end - start <= long_prompts.STEP_TOKENS or cache._is_torn:
+            raise
+    return in_steps(long_prompts.STEP_TOKENS)  # The failed step was taken back, and its tensors are gone by now.
 
 
 def _can_share(model: PreTrainedModel, cache: CompressedTensorsCache, inputs: dict[str, Any]) -> bool:
@@ -72,7 +110,7 @@ def _can_share(model: PreTrainedModel, cache: CompressedTensorsCache, inputs: di
     others = (value for name, value in inputs.items() if name not in _BY_ROW and value is not cache)
     wants_more = inputs.get("output_attentions") or inputs.get("output_hidden_states")
     return (
-        all(isinstance(value, int | None) for value in others)
+        not step_inputs.tensors_in(dict(enumerate(others)))  # type: ignore[arg-type]
         and not (wants_more or model.training or cache.is_compileable)
         and model.config.get_text_config() is model.config
         and not cache._length()

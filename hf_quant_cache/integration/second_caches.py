@@ -10,6 +10,7 @@ from transformers.generation.candidate_generator import AssistedCandidateGenerat
 from .._compat import CACHE_ARGUMENT
 from ..cache import CompressedTensorsCache
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from . import long_prompts
 from .fit import check_takes_our_cache
 from .pairs import options_of, our_half
 from .resuming import resume
@@ -28,6 +29,7 @@ def quantize_guidance(get_processors: Callable[..., Any]) -> Callable[..., Any]:
                     context = processor.unconditional_context
                     if context["use_cache"] and context[CACHE_ARGUMENT] is None:
                         context[CACHE_ARGUMENT] = CompressedTensorsCache(cache.config, **options_of(cache))
+                        context[CACHE_ARGUMENT]._owners.budget = cache._owners.budget
         return processors
 
     return get
@@ -64,6 +66,15 @@ def _resume_for_drafts(
         or settings.output_attentions
     ):
         inputs[CACHE_ARGUMENT].reset()  # Those are wanted for every token.
+    elif (read := ids.shape[1] - 1) - cache._length() > long_prompts.EXACT_TOKENS and "inputs_embeds" not in inputs:
+        # Assisted decoding would read a long prompt at once.
+        start = {
+            name: value[..., :read] if name in long_prompts.BY_POSITION and value is not None else value
+            for name, value in inputs.items()
+        }
+        if long_prompts.may_be_cut(model, start):
+            settings._mask_length = read
+            model._prefill(ids[:, :read], settings, start)
     cache._is_resumed_for_drafts = cache._length() > 0
 
 

@@ -32,7 +32,7 @@ _BY_STEP = (
 
 
 def named(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_parameter_names(type(model)), args, strict=False)) | kwargs if args else kwargs
+    return dict(zip(parameter_names(type(model)), args, strict=False)) | kwargs if args else kwargs
 
 
 def own(model: PreTrainedModel, inputs: Inputs, name: str) -> Any:
@@ -124,7 +124,7 @@ def placeholder_ids(model: PreTrainedModel) -> list[int]:
 
 
 @torch.compiler.assume_constant_result
-def _parameter_names(model_class: type[PreTrainedModel]) -> tuple[str, ...]:
+def parameter_names(model_class: type[PreTrainedModel]) -> tuple[str, ...]:
     return _signature_names(model_class.forward)
 
 

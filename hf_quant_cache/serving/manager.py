@@ -12,7 +12,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 from transformers.generation.continuous_batching import continuous_api as stock
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
-from ..cache.cache import CacheStats
+from ..cache import CacheStats
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration.batching import check_prompt, paged_config
 from ..integration.cache_request import names_our_backend

@@ -57,7 +57,8 @@ class ExactTokens:
 
     def _restore(self, copies: dict[int, Tensor], rows: int | slice) -> None:
         for layer, copy in copies.items():
-            if (exact := self.layers.get(layer)) is not None:
+            # A layer that has stepped down amid the step may have rows of another width.
+            if (exact := self.layers.get(layer)) is not None and exact.recents.shape[3] == copy.shape[-1]:
                 exact.recents[:, :, rows] = copy
 
     def mark(self, firsts: list[int], recent_from: list[int]) -> None:

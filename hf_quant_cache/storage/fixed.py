@@ -62,7 +62,7 @@ class FixedSequences(Sequences):
     def begin(self, tokens: int, can_undo: bool = False, in_graph: bool = False) -> None:
         if not in_graph:
             self.catch_up()
-            if self.wraps and (self.length + tokens > self._writable_until):
+            if self.wraps and self.needs_pages(tokens):
                 self._keep_readers()
             super().begin(tokens, can_undo)
             self._tell_the_device()
@@ -112,6 +112,12 @@ class FixedSequences(Sequences):
         self.crop(finished)
         return self.policy.first_seen(finished) >= oldest
 
+    def pages_wanted(self, tokens: int) -> int:
+        return 0
+
+    def free_passed(self) -> None:
+        """Its ring goes over them."""
+
     def reserve(self, tokens: int) -> None:
         """It has all its pages."""
         self._writable_until = min(
@@ -140,12 +146,14 @@ class FixedSequences(Sequences):
         self.has_run_in_graph = self.was_captured
 
     def select(self, rows: Sequence[int]) -> None:
-        self._change()
+        self.before_change()
         self.exact.select(rows, in_place=len(rows) == self.batch)
         self._take_rows(rows)
 
     def release(self) -> None:
-        self._change()
+        self.before_change()
+        if self.budget is not None:
+            self.budget.members.discard(self)
 
     def tensors(self, layers: Sequence[int] | None = None) -> list[Tensor]:
         return [*super().tensors(layers), self.begun, self.finished]

@@ -23,6 +23,7 @@ def joined(sources: Sequence[Sequences], layers: Sequence[int], device: torch.de
     shifts = [shift + length - own for source, own in zip(sources, lengths, strict=True) for shift in source.shifts]
     result = Sequences(first.policy, shifts, first.device if device is None else device)
     result.length, result.recorded_from, result.is_offloaded = length, first.recorded_from, first.is_offloaded
+    result.evicted = first.evicted
     home = HOST if first.is_offloaded else result.device
     result.exact = ExactTokens.joined([source.exact for source in sources], layers, result.device, home)
     if is_shared:

@@ -1,5 +1,6 @@
 """Which sequences each layer of a cache belongs to. Layers of one kind share theirs while they keep in step."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from ..ops import Store
 from ..ops.dispatch import check_states
+from . import making_room
+from .budget import Budget, Demand, Holding, entries_for
 from .fixed import FixedSequences
 from .joining import joined
 from .policy import Policy
@@ -24,14 +27,14 @@ class Owners:
     acts_for_all = False  # Whether the cache is changing all layers, which then leave their keys to it.
     padding: Sequence[int] | Tensor | None = None  # Where it ends in the call that is running.
 
-    def __init__(self, offloads: bool = False) -> None:
+    def __init__(self, offloads: bool = False, budget: Budget | None = None) -> None:
         self.of: dict[int, Sequences] = {}  # By layer.
-        self.offloads = offloads
-        self.end_call()
+        self.offloads, self.budget = offloads, budget
+        self.is_in_call, self.defers_writes, self.padding = False, False, None
         self.recording: set[int] = set()  # The layers that keep their past for a later crop.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"of": self.of, "offloads": self.offloads, "recording": self.recording}
+        return {"of": self.of, "offloads": self.offloads, "recording": self.recording, "budget": self.budget}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, is_in_call=False, defers_writes=False, padding=None)
@@ -66,12 +69,19 @@ class Owners:
         if sequences.device != keys.device:  # A loaded cache follows its model.
             sequences = self._replace(sequences, joined([sequences], sequences.layers, keys.device))
         if policy.limit is not None and not isinstance(sequences, FixedSequences):
+            if self.budget is not None:
+                missing = sequences.batch * policy.fixed_pages - sequences.pool.pages_in_use()
+                making_room.for_demand(
+                    self.budget, Demand({sequences.pool: missing}, entries=entries_for(sequences.batch, policy.limit))
+                )
             sequences = self._replace(sequences, FixedSequences.copy_of(sequences))
         self._begin(sequences, tokens, in_graph)
         return sequences
 
     def end_call(self) -> None:
         self.is_in_call, self.defers_writes, self.padding = False, False, None
+        if self.budget is not None and self.budget.expected:
+            self.budget.expected = {}
         for sequences in self.all():
             if sequences.pending:
                 sequences.flush()
@@ -107,6 +117,7 @@ class Owners:
         for layer in sequences.layers:
             self.leave(layer)
             self.of[layer] = sequences
+        self._count_in(sequences)
 
     def leave(self, layer: int) -> None:
         if (sequences := self.of.get(layer)) is None:
@@ -128,6 +139,8 @@ class Owners:
                 sequences.release()
         self.of = {layer: sequences for layer, sequences in self.of.items() if isinstance(sequences, FixedSequences)}
         self.is_in_call &= self.can_undo
+        if self.budget is not None and not self.of:
+            self.budget.start_anew()
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -137,8 +150,22 @@ class Owners:
             part.settle()
         for layer in parts[0].of:
             groups.setdefault(tuple(id(part.of[layer]) for part in parts), []).append(layer)
-        result = cls(parts[0].offloads)
+        result = cls(parts[0].offloads, parts[0].budget)
         result.recording = set(parts[0].recording)
+        if result.budget is not None:
+            sources_by_group = [[part.of[layers[0]] for part in parts] for layers in groups.values()]
+            shared = [
+                (each[0], source)
+                for each in sources_by_group
+                for source in each
+                if source.pool is each[0].pool and source.policy.limit is None
+            ]
+            rows = Counter[Sequences]()
+            for first, source in shared:
+                rows[first] += source.batch
+            copies = [source for each in sources_by_group for source in each if (each[0], source) not in shared]
+            is_one_length = all(len({source.length for source in each}) == 1 for each in sources_by_group)
+            making_room.for_rows(result.budget, rows, copies, may_evict=is_one_length)
         for layers in groups.values():
             sources = [part.of[layers[0]] for part in parts]
             # A pool's pages have all its layers, so some of them cannot take others' pages in.
@@ -163,15 +190,20 @@ class Owners:
                 and step.tokens == tokens
                 and kind == (policy, batch, keys.device, repeats)
             ):
-                sequences.add_layer(layer, store)
+                sequences.add_layer(layer, self._within_budget(layer, store, sequences, tokens))
                 sequences.waiting.add(layer)
                 break
         else:
             policy.check_room(tokens)
             sequences = (Sequences if policy.limit is None else FixedSequences)(policy, [0] * batch, keys.device)
-            sequences.add_layer(layer, store)
             sequences.repeats, sequences.recorded_from = repeats, 0 if layer in self.recording else None
-            self._begin(sequences, tokens, in_graph)
+            sequences.add_layer(layer, self._within_budget(layer, store, sequences, tokens))
+            sequences.join(self.budget)
+            try:
+                self._begin(sequences, tokens, in_graph)
+            except BaseException:
+                sequences.release()
+                raise
         self.of[layer] = sequences
         return sequences
 
@@ -182,7 +214,39 @@ class Owners:
             and not sequences.policy.is_cross_attention
         ):
             sequences.skip_padding(self.padding)
-        sequences.begin(tokens, self.can_undo, in_graph)
+        if self.budget is None or in_graph or not sequences.needs_pages(tokens):
+            return sequences.begin(tokens, self.can_undo, in_graph)
+        kind = sequences.length, sequences.policy.is_cross_attention  # The others that will take this step.
+        alike = {sequences, *(each for each in self.all() if (each.length, each.policy.is_cross_attention) == kind)}
+        with self.budget.lock:  # Inside a model's call the mask is made already, so no token may go.
+            making_room.for_step(self.budget, list(alike), tokens, may_evict=not self.is_in_call)
+            sequences.begin(tokens, self.can_undo)
+
+    def _within_budget(self, layer: int, store: Store, sequences: Sequences, tokens: int) -> Store:
+        """The store of a layer that is about to take its first step with these sequences."""
+        if (budget := self.budget) is None:
+            return store
+        if torch.compiler.is_compiling():
+            raise ValueError("Under `max_cache_memory`, the first step on a cache of fixed size cannot be compiled.")
+        key, pool = (layer, sequences.policy.is_cross_attention), sequences.pool
+        with budget.lock:
+            budget.expected.pop(key, None)
+            if sequences.policy.limit is not None:
+                pages = pool.capacity
+            else:
+                pages = pool.pages_in_use() if sequences.length else sequences.pages_wanted(tokens)
+            holding = Holding(key, store.layout, pages, sequences.batch)
+            making_room.for_demand(
+                budget, Demand(layers=[holding], entries=entries_for(sequences.batch, tokens)), tokens
+            )
+            return budget.store_for(key, store)
+
+    def _count_in(self, sequences: Sequences) -> None:
+        """Their pool was made with spare pages, which the budget may not have."""
+        if self.budget is not None and not torch.compiler.is_compiling():
+            sequences.join(self.budget)
+            with self.budget.lock:
+                self.budget.make_room(Demand())
 
     def _part(self, sequences: Sequences) -> None:
         """End the step. The layers that have not run it go on from where they are."""
@@ -199,6 +263,7 @@ class Owners:
             old.release()
         for layer in new.layers:
             self.of[layer] = new
+        self._count_in(new)
         return new
 
 

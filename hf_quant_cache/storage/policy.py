@@ -11,6 +11,10 @@ class Policy(NamedTuple):
     limit: int | None = None
     is_cross_attention: bool = False  # Such layers hold an encoder's states, whose number is not the text's length.
 
+    @property
+    def is_evictable(self) -> bool:
+        return self.window is None and self.limit is None and not self.is_cross_attention
+
     def first_seen(self, length: int) -> int:
         """The first position that a step after `length` tokens attends to."""
         return 0 if self.window is None else max(length - self.window + 1, 0)
@@ -19,11 +23,11 @@ class Policy(NamedTuple):
         first = self.first_seen(length)
         return max(min(first, first if recorded_from is None else recorded_from) - CROP_ROOM, 0)
 
-    def mask(self, length: int, tokens: int) -> tuple[int, int]:
+    def mask(self, length: int, tokens: int, evicted: int = 0) -> tuple[int, int]:
         """The width of a step's mask, and the position of its first column. With a limit they never change."""
         if self.limit is not None:
             return self.limit, 0
-        first = self.first_seen(length)
+        first = max(self.first_seen(length), evicted)
         return length + tokens - first, first
 
     @property

@@ -20,6 +20,8 @@ class Pool:
     Each layer's `Store` names the format of its pages. Nothing else remembers that, so it can be changed in use.
     """
 
+    most: int | None = None  # Under a budget, how far spare pages may go.
+
     def __init__(self) -> None:
         self.stores: dict[int, Store] = {}
         self.capacity = 0
@@ -75,23 +77,27 @@ class Pool:
             finally:
                 self.lock.release()
 
+    def pages_in_use(self) -> int:
+        while self._abandoned:
+            self.release(self._abandoned.pop())
+        return int(np.count_nonzero(self.references))
+
     def free_pages(self, count: int) -> np.ndarray:
         """After `fit(count)`."""
         return np.flatnonzero(self.references == 0)[:count].astype(np.int32)
 
     # The bytes.
 
-    def fit(self, more: int = 0) -> None:
+    def fit(self, more: int = 0, grows: bool = True) -> None:
         """Have room for `more` pages and little else. This may renumber pages. If memory runs out, none has changed."""
-        while self._abandoned:
-            self.release(self._abandoned.pop())
-        needed = int(np.count_nonzero(self.references)) + more
+        needed = self.pages_in_use() + more
         # Doubling would erase the saving; a sixteenth still copies each token only 16 times on average.
-        capacity = needed + needed // 16
-        if needed > self.capacity:
+        most = max(2 * needed if self.most is None else self.most, needed)
+        capacity = min(needed + needed // 16, most)
+        if needed > self.capacity and grows:
             self._resize(capacity)
             self.references, self.capacity = np.pad(self.references, (0, capacity - self.capacity)), capacity
-        elif self.capacity > needed + needed * 3 // 32 and self.tables:
+        elif self.capacity > min(needed + needed * 3 // 32, most) and self.tables:
             with suppress(torch.OutOfMemoryError):  # The copies need room too. Without it, the spare pages stay.
                 self._pack(capacity)
                 self._resize(capacity)

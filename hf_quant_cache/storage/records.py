@@ -105,12 +105,13 @@ def holding(
     The `kept_sides`, 0 for keys and 1 for values, are among those states. They keep their codes.
     """
     (batch, _, tokens, _), length = states[0].shape, 0 if old is None else old.length_of(layer)
-    if origin and not length - policy.first_seen(length) <= tokens <= length:
+    if origin and policy.window and not length - policy.first_seen(length) <= tokens <= length:
         raise ValueError(f"A sliding layer that has seen {length} tokens cannot hold just these {tokens}.")
     alike = old if old is not None and (batch, tokens) == (old.batch, length - origin) else None
-    start = length - tokens if origin else 0
+    start = length - tokens if origin and (alike is not None or policy.window) else 0
     new = with_room(policy, [0] * batch if alike is None else alike.shifts, store.pages.device, start, start + tokens)
     new.add_layer(layer, store)
+    new.evicted = 0 if alike is None else alike.evicted
     if alike is not None:
         new.exact.mark(list(map(max, alike.exact.firsts, new.exact.firsts)), new.exact.recent_from)
     context = new.context_between(start, new.length)._replace(exact=new.exact.layers[layer])

@@ -31,6 +31,15 @@ class Undo(NamedTuple):
     restore: Callable[[], None]
 
 
+class _Reach(NamedTuple):
+    """The pages of a step. Counts are `[batch, 1]`."""
+
+    pages: np.ndarray  # Their numbers within a sequence.
+    low: np.ndarray  # The first that each sequence keeps.
+    is_written: np.ndarray  # bool [batch, pages]
+    skipped_to: np.ndarray  # If not 0, the step is so long that the window keeps only its pages from this one on.
+
+
 class Sequences:
     """They take pages as they grow, and give them back as they are cropped or their window moves on."""
 
@@ -38,6 +47,8 @@ class Sequences:
     undo: Undo | None = None
     recorded_from: int | None = None  # While the past is recorded, the first position that must be kept.
     repeats: list[bool] | None = None  # In the first step, which rows equal the one before.
+    evicted = 0  # So many tokens have been dropped, after the first page. Every sequence has that shift.
+    budget: Any = None
     is_offloaded = has_run_in_graph = False
     _writable_until = 0  # The pages up to this position exist, and nobody else has them.
     _finalizer: Any = None
@@ -71,6 +82,12 @@ class Sequences:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _writable_until=0)
         self.share()
+        self.join(self.budget)
+
+    def join(self, budget: Any) -> None:
+        self.budget = budget
+        if budget is not None:
+            budget.members.add(self)
 
     @property
     def batch(self) -> int:
@@ -96,6 +113,9 @@ class Sequences:
     def length_of(self, layer: int) -> int:
         return self.length - self.step.tokens if self.step is not None and layer in self.waiting else self.length
 
+    def first_seen(self, length: int) -> int:
+        return max(self.policy.first_seen(length), self.evicted)
+
     def context(self, length: int | Tensor, window: int | None, origin: int, columns: int) -> Context:
         return Context(self.table.tensor, length, window or NO_WINDOW, origin, columns, shifts=self._shifts)
 
@@ -112,9 +132,9 @@ class Sequences:
             marks = self.exact.firsts, self.exact.recent_from
             self.undo = Undo(self.serial, self.length, marks, self._backup(tokens))
         self.readers, self.oldest_before_step = list(filter(_IS_ALIVE, self.readers)), self.oldest
-        if self.length + tokens > self._writable_until:
+        if self.needs_pages(tokens):
             self.reserve(tokens)
-        columns, origin = self.policy.mask(self.length, tokens)
+        columns, origin = self.policy.mask(self.length, tokens, self.evicted)
         step = plan_step(
             self.context(self.length + tokens, self.policy.window, origin, columns), tokens, not self.length
         )
@@ -180,41 +200,65 @@ class Sequences:
         undo.restore()
         self.length, self.oldest = undo.length, self.oldest_before_step
         self.exact.mark(*undo.marks)
-        self._change()
+        self.before_change()
         self._take_rows(range(self.batch))
+
+    def needs_pages(self, tokens: int) -> bool:
+        return self.length + tokens > self._writable_until
+
+    def pages_wanted(self, tokens: int) -> int:
+        """How many more the pool must have for such a step, after `free_passed`."""
+        reach = self._reach(tokens)
+        return int(must_copy(self._entries_in(reach)[reach.is_written], self.pool.references).sum())
+
+    def free_passed(self) -> None:
+        """The pages that the window has left."""
+        if self.policy.first_kept(self.length, self.recorded_from):
+            self._keep_readers()
+            with self.pool.lock:
+                self._hold(self._reach(0))
+                self.table.upload()
 
     def reserve(self, tokens: int) -> None:
         """Take the pages for `tokens` more, and free those that the window has left."""
-        start, end, pool, table = self.length, self.length + tokens, self.pool, self.table
-        kept_now, kept_after = (self.policy.first_kept(length, self.recorded_from) for length in (start, end))
-        low, tail, skipped_to = (
-            self._slots(each) // PAGE_TOKENS for each in (max(kept_now, self.oldest), start, kept_after)
-        )
-        stop = pages_for(self._slots(end))
-        first = int(low.min())
-        pages = np.arange(first, max(int(stop.max()), first + 1))
-        is_written = (
-            (pages >= tail) & (pages < stop) & ((pages >= skipped_to) | (pages * PAGE_TOKENS < self._slots(start)))
-        )
-        if self.repeats and not start:
-            is_written[self.repeats] = False
-        if kept_now:
+        reach, pool, table = self._reach(tokens), self.pool, self.table
+        if self.policy.first_kept(self.length, self.recorded_from):
             self._keep_readers()
         with pool.lock:
             try:
-                pool.assign(table, np.where(pages >= low, table.between(first, first + len(pages)), NO_PAGE), first)
-                self.oldest = self.oldest_before_step = max(self.oldest, self._position_of(low))
-                pool.fit(int(must_copy(table.between(first, first + len(pages))[is_written], pool.references).sum()))
-                entries = table.between(first, first + len(pages))  # Fitting may have renumbered them.
-                pool.assign(table, self._made_private(entries, is_written), first)
+                self._hold(reach)
+                pool.fit(int(must_copy(self._entries_in(reach)[reach.is_written], pool.references).sum()))
+                # Fitting may have renumbered them.
+                pool.assign(table, self._made_private(self._entries_in(reach), reach.is_written), int(reach.pages[0]))
             finally:
                 table.upload()
-        self.oldest = max(
-            self.oldest, self._position_of(np.where(skipped_to * PAGE_TOKENS > self._slots(start), skipped_to, 0))
-        )
+        self.oldest = max(self.oldest, self._position_of(reach.skipped_to))
         # After a long step, the next one frees the pages that it has left behind.
-        is_settled = self.policy.window is None or tokens <= SHORT_STEP
-        self._writable_until = int((stop * PAGE_TOKENS + np.array(self.shifts)[:, None]).min()) if is_settled else end
+        is_settled, end = self.policy.window is None or tokens <= SHORT_STEP, self.length + tokens
+        ends = pages_for(self._slots(end))[:, 0] * PAGE_TOKENS + self.shifts
+        self._writable_until = int(ends.min()) if is_settled else end
+
+    def _hold(self, reach: "_Reach") -> None:
+        self.pool.assign(self.table, self._entries_in(reach), int(reach.pages[0]))
+        self.oldest = self.oldest_before_step = max(self.oldest, self._position_of(reach.low))
+
+    def _reach(self, tokens: int) -> "_Reach":
+        start, end = self._slots(self.length), self.length + tokens
+        # Pages are freed only as one opens, so a length takes as many of them however it was reached.
+        opened = (position // PAGE_TOKENS * PAGE_TOKENS for position in (self.length, max(end - 1, 0)))
+        kept_now, kept_after = (self.policy.first_kept(position, self.recorded_from) for position in opened)
+        low, skipped_to = (self._slots(each) // PAGE_TOKENS for each in (max(kept_now, self.oldest), kept_after))
+        stop = pages_for(self._slots(end))
+        pages = np.arange(low.min(), max(stop.max(), low.min() + 1))
+        is_written = (
+            (pages >= start // PAGE_TOKENS) & (pages < stop) & ((pages >= skipped_to) | (pages * PAGE_TOKENS < start))
+        )
+        if self.repeats and not self.length:
+            is_written[self.repeats] = False
+        return _Reach(pages, low, is_written, np.where(skipped_to * PAGE_TOKENS > start, skipped_to, 0))
+
+    def _entries_in(self, reach: "_Reach") -> np.ndarray:
+        return np.where(reach.pages >= reach.low, self.table.between(reach.pages[0], reach.pages[-1] + 1), NO_PAGE)
 
     def skip_padding(self, firsts: Sequence[int] | Tensor) -> None:
         """Say at which position the first real token is, for each sequence that has had none so far."""
@@ -233,16 +277,16 @@ class Sequences:
         """Only `FixedSequences` can be ahead of the host."""
 
     def crop(self, length: int) -> None:
-        self._change()
+        self.before_change()
         self.exact.crop(self.slots(self.length), self.slots(length))
-        self.length, self.oldest = length, min(self.oldest, length)
+        self.length, self.oldest, self.evicted = length, min(self.oldest, length), min(self.evicted, length)
         if max(self.shifts, default=0) > length:
             self.shift([min(shift, length) for shift in self.shifts])
         self._take_rows(range(self.batch))
 
     def select(self, rows: Sequence[int]) -> None:
         """Sequences that are chosen twice share their pages."""
-        self._change()
+        self.before_change()
         self.exact.select(rows)
         self._take_rows(rows)
 
@@ -257,10 +301,12 @@ class Sequences:
 
     def release(self) -> None:
         self.pending = {}
-        self._change()
+        self.before_change()
         with self.pool.lock:
             self.pool.release(self.table)
             self.pool.fit()
+        if self.budget is not None:
+            self.budget.members.discard(self)
 
     def drop_layer(self, layer: int) -> None:
         self.flush()
@@ -285,32 +331,22 @@ class Sequences:
             own += [store.pages, store.constants, *(exact or ())[:2]]
         return [tensor for tensor in own if tensor is not None]
 
-    def used_bytes(self, origin: int) -> int:
-        """Of the tokens from `origin` on. A page that several sequences share counts once."""
-        if origin >= self.length:
-            return 0
-        with self.pool.lock:
-            entries, first = self.held_pages(self.length, origin)
-        starts = (first + np.arange(entries.shape[1])) * PAGE_TOKENS
-        counts = np.minimum(starts + PAGE_TOKENS, self._slots(self.length)) - np.maximum(starts, self._slots(origin))
-        tokens = np.zeros(entries.max(initial=0) + 1, np.int64)
-        np.maximum.at(tokens, entries[entries != NO_PAGE], counts[entries != NO_PAGE])
-        filled, pages = int(tokens.sum()), np.count_nonzero(tokens)
-        layouts = [self.pool.stores[layer].layout for layer in self.layers]
-        sizes = [(each.token_bytes, each.centre_bytes, each.exact_bytes, each.heads) for each in layouts]
-        return int(
-            sum((filled * token + pages * centre + self.batch * exact) * heads for token, centre, exact, heads in sizes)
-        )
+    def before_rewriting(self, layer: int) -> None:
+        """The layer's pages are about to get another format, perhaps amid a step."""
+        self.flush()
+        self._keep_readers(layer)
+        self.marked.discard(layer)
 
-    def _change(self) -> None:
+    def before_change(self) -> None:
         self._keep_readers()
         self.close()
         self.serial, self.checked, self._writable_until = self.serial + 1, {}, 0
 
-    def _keep_readers(self) -> None:
-        readers, self.readers = self.readers, []
-        for reader in filter(None, map(_IS_ALIVE, readers)):
-            reader.keep()
+    def _keep_readers(self, layer: int | None = None) -> None:
+        for reader in filter(None, map(_IS_ALIVE, self.readers)):
+            if layer in (None, reader.layer):
+                reader.keep()
+        self.readers = [] if layer is None else self.readers
 
     def _take_rows(self, rows: Sequence[int]) -> None:
         """Keep these rows of the table, and only the pages that hold tokens."""
@@ -337,7 +373,7 @@ class Sequences:
 
     def _backup(self, tokens: int) -> Callable[[], None]:
         """A way to bring back what a step overwrites."""
-        return self.exact.backup(self.length if tokens == 1 and self._shifts is None else None)
+        return self.exact.backup(self.length - self.shifts[0] if tokens == 1 and len(set(self.shifts)) == 1 else None)
 
     def _slots(self, position: int) -> np.ndarray:
         """`[batch, 1]`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from .._compat import cache_argument_of
-from ..integration import cutting
+from ..integration import cutting, long_prompts
 from ..integration.virtual_tokens import learns_prompts, read_virtual_tokens
 
 
@@ -73,6 +73,11 @@ class Feed:
         `offset` moves the window along a rotary embedding. Models without one ignore it.
         """
         model, start = self._model, positions.start or 0
+        stop = positions.indices(self.tokens.shape[1])[1]
+        if last_only and long_prompts.cuts_unasked(model.device, stop - start) and long_prompts.may_be_cut(model, {}):
+            for at in range(start, stop, long_prompts.STEP_TOKENS):
+                logits = self.logits(cache, slice(at, min(at + long_prompts.STEP_TOKENS, stop)), last_only, offset)
+            return logits
         if start and (reason := cutting.why_not_cut(model)):
             raise ValueError(f"{reason} So it cannot be measured through a cache.")
         name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"

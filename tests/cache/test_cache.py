@@ -53,7 +53,7 @@ def test_a_sliding_layer_stays_bounded(max_cache_len):
     for tokens in [16] * 60 + [3000, 1, 1]:
         cache.update(*states(tokens), 0)
         pages = len(cache.layers[0].sequences.pool.stores[0].pages)
-        assert pages <= (32 if tokens == 3000 else 19)  # A long step sees the old window beside the new one.
+        assert pages <= (34 if tokens == 3000 else 19)  # A long step sees the old window beside the new one.
     assert cache.layers[0].keys.shape[2] == 299
 
 

@@ -51,6 +51,8 @@ def test_it_lowers_the_error_on_other_texts_at_the_same_bytes(config):
     assert both.kl < 0.5 * channels.kl < 0.25 * plain.kl
     assert (both.name, both.bytes_per_token) == ("int3 balanced (2)", plain.bytes_per_token)
     assert dict(config.layer_dtypes)[0] == "int2"
+    assert config.layer_sensitivity[0] < 0.2 * max(config.layer_sensitivity)
+    assert Config.from_dict(config.to_dict()).layer_sensitivity == config.layer_sensitivity
 
 
 def test_values_that_are_hardly_read_give_all_but_one_bit_away():
@@ -82,7 +84,7 @@ def test_a_tiny_token_with_a_huge_gradient_costs_little():
 
 def test_it_survives_saving_and_runs_fused_by_every_route(native, config, tmp_path):
     config.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "kv_cache_config.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "kv_cache_config.json").read_text())["format_version"] == 3
     assert Config.from_pretrained(tmp_path) == config
     model, inputs = lopsided().to(native.device), {"input_ids": torch.randint(3, 60, (1, 100), device=native.device)}
     growing, fixed = (

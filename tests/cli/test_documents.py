@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 from hf_quant_cache import CompressedTensorsCache
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
-from hf_quant_cache.cli import document_cache, generate, main
+from hf_quant_cache.cli import generate, main
+from hf_quant_cache.integration import long_prompts
 
 from .. import families
 from ..calibration.subjects import saved_model, some_texts, tiny_model, tiny_tokenizer
@@ -24,7 +25,8 @@ TOKENS = 300  # The template's first, and all words but the last, which this tok
 @pytest.fixture(autouse=True)
 def in_a_folder_with_a_model_and_a_document(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(document_cache, "_CHUNK_TOKENS", 128)
+    monkeypatch.setattr(long_prompts, "STEP_TOKENS", 128)
+    monkeypatch.setattr(long_prompts, "EXACT_TOKENS", 128)
     saved_model(tmp_path / "model")
     (tmp_path / "manual.txt").write_text(TEXT, encoding="utf-8")
 
@@ -79,7 +81,7 @@ def test_a_later_question_reads_only_itself_and_gets_the_answer_of_a_first_one(c
     assert (tmp_path / "manual.safetensors").stat().st_mtime_ns == saved.st_mtime_ns
     assert error_against_one_pass(steps, TEXT) < 0.01
     reused = steps[-2][1]
-    ask(capsys, file=None)
+    ask(capsys, file="fresh.safetensors")
     torch.testing.assert_close(steps[-2][1], reused, atol=1e-5, rtol=0)
 
 

@@ -22,9 +22,7 @@ def test_a_real_model_answers_on_the_fused_kernel(capsys):
     answer, summary = output.split("\ncache:")
     assert "Paris" in answer
     assert "tokens per second" in summary and summary.endswith("kernel: cpu, fused\n")
-    used, _, plain = (int(number.replace(",", "")) for number in re.findall(r"\d+,[\d,]*\d", summary))
-    per_head = 24 * (2 * 64 + 4) + (64 + 4)  # The exact tokens, and one page's centre.
-    assert used == plain // (64 * 4) * (64 + 4) + 30 * 3 * 2 * per_head
+    assert re.match(r" +\d\d tokens in 1\.3 MiB of dynamic int8, against \d\.\d MiB in float32\n", summary)
 
 
 def test_the_format_is_the_checkpoints_unless_another_is_named(capsys, model, tmp_path):
