@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from .interpreter import remember_types
 
@@ -9,12 +8,3 @@ def backend(backend):
     if backend.is_interpreted:
         remember_types()
     return backend
-
-
-@pytest.fixture
-def two_threads():
-    """With one, the C kernels do not split a context."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)

@@ -1,4 +1,6 @@
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -27,15 +29,29 @@ def make_query(case, group=3, steps=1):
     return (1.5 * query / spread).to(case.dtype)
 
 
-def attend(backend, store, context, query, new=None, own=None, scale=None, softcap=None, return_lse=False, **options):
+def attend(
+    backend,
+    store,
+    context,
+    query,
+    new=None,
+    own=None,
+    scale=None,
+    softcap=None,
+    return_lse=False,
+    splits=False,
+    **options,
+):
+    """With `splits` the C kernels take two threads: with one they do not split a context."""
     options = {name: x.to(backend.device) if torch.is_tensor(x) else x for name, x in options.items()}
     scoring = ops.Scoring(scale or query.shape[3] ** -0.5, softcap or 0.0, **options)
     new, own = (pair and tuple(side.to(backend.device) for side in pair) for pair in (new, own))
-    return ops.attend(store, context, query.to(backend.device), scoring, new, own, return_lse=return_lse)
+    with patch.object(torch, "get_num_threads", lambda: 2) if splits else nullcontext():
+        return ops.attend(store, context, query.to(backend.device), scoring, new, own, return_lse=return_lse)
 
 
-def check(backend, store, context, exact, query, mask=None, **options):
-    output = attend(backend, store, context, query, mask=mask, **options)
+def check(backend, store, context, exact, query, mask=None, splits=False, **options):
+    output = attend(backend, store, context, query, mask=mask, splits=splits, **options)
     assert output.dtype == query.dtype
     assert_rows_close(
         output, exact_attention(query, *exact, mask, **options), backend, has_byte_weights(store, context)
@@ -137,7 +153,7 @@ def test_new_tokens_are_written_first(backend, code, scales, tokens, steps):
 
 @pytest.mark.parametrize("code", [*CODES, *NARROW_CODES])
 @pytest.mark.parametrize("scales", ["dynamic", "static"])
-def test_long_context_in_several_splits(backend, code, scales, two_threads):
+def test_long_context_in_several_splits(backend, code, scales):
     if code in NARROW_CODES and scales == "static":
         pytest.skip("no such format")
     # With more tokens a GPU has more splits, and the C kernels have longer sums of rounded weights.
@@ -147,7 +163,7 @@ def test_long_context_in_several_splits(backend, code, scales, two_threads):
     store, context, exact = case.filled(backend, tests_writing=False)
     mask = torch.arange(case.tokens).view(1, 1, 1, -1) > case.tokens * 0.6  # Whole splits see nothing.
     for chosen in (None, mask):
-        check(backend, store, context, exact, make_query(case), chosen, scale=0.1)
+        check(backend, store, context, exact, make_query(case), chosen, splits=True, scale=0.1)
 
 
 @pytest.mark.parametrize("code", ["int8", "int4", *NARROW_CODES])

@@ -34,7 +34,7 @@ def assert_lse_close(actual, scores, backend, byte_weights=False):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("steps", "softcap"), [(1, None), (3, 4.0), (20, None)])
-def test_two_halves_merge_into_the_whole(backend, name, steps, softcap, two_threads):
+def test_two_halves_merge_into_the_whole(backend, name, steps, softcap):
     case = replace(CASES[name], batch=1, heads=2 - (name == "splits"))
     if backend.is_interpreted:
         case = replace(case, tokens=min(case.tokens, 600))
@@ -43,7 +43,8 @@ def test_two_halves_merge_into_the_whole(backend, name, steps, softcap, two_thre
     own = replace(case, tokens=steps, seed=1).states() if steps > 16 else None
     if own:
         history = [torch.cat([old, new.double()], 2) for old, new in zip(history, own, strict=True)]
-    columns, options = history[0].shape[2], {"softcap": softcap, "causal_window": 10**6, "return_lse": True}
+    columns = history[0].shape[2]
+    options = {"softcap": softcap, "causal_window": 10**6, "return_lse": True, "splits": name == "splits"}
     early = attend(backend, store, context._replace(columns=cut), query, own=own, sinks=sinks, **options)
     late = attend(backend, store, context._replace(origin=cut, columns=columns - cut), query, own=own, **options)
 
