@@ -1,7 +1,7 @@
 """Stores filled with known states, what those should read as, and attention over them in float64."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -31,6 +31,10 @@ class Case:
     seed: int = 0
     padding: int | None = None  # With it, dynamic integers have centres and exact tokens, and this much padding.
     value_code: str | None = None
+
+    def lean(self, backend, batch=1):
+        """For a test that is not about heads or sequences: Triton's interpreter takes each one by itself."""
+        return replace(self, heads=1, batch=batch) if backend.is_interpreted else self
 
     def states(self):
         """Keys and values with very different heads, so that a swapped head shows, and a mean that drifts."""

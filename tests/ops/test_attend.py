@@ -119,7 +119,7 @@ def test_a_long_step_sees_the_codes_before_it_and_its_own_tokens_as_they_are(bac
 
 @pytest.mark.parametrize(("steps", "window"), [(3, 10**6), (16, 30), (70, 50)])
 def test_causal_rows_need_no_mask(backend, steps, window):
-    case = Case(padding=0)
+    case = Case(padding=0).lean(backend)
     store, context, exact = case.filled(backend, tests_writing=False)
     query = make_query(case, steps=steps)
     output = attend(backend, store, context, query, causal_window=window)
@@ -131,6 +131,7 @@ def test_causal_rows_need_no_mask(backend, steps, window):
 def test_new_tokens_are_written_first(backend, code, scales, tokens, steps):
     """At 148 the last page's centre moves once more, under a token that is just leaving the exact ones at 163."""
     case = Case(code, scales, tokens=tokens, padding=2)
+    case = case if tokens in (1, 129) else case.lean(backend)
     states = case.states()
     (store, context, schemes), (apart, apart_context, _) = case.empty(backend, states), case.empty(backend, states)
     old, new = (
@@ -159,7 +160,7 @@ def test_long_context_in_several_splits(backend, code, scales):
     # With more tokens a GPU has more splits, and the C kernels have longer sums of rounded weights.
     is_long = backend.name == "triton" or (backend.name == "cpu" and scales == "dynamic" and "int" in code)
     tokens = 1100 if backend.is_interpreted else 20_011 if is_long else 4111
-    case = Case(code, scales, padding=3, batch=1, tokens=tokens)
+    case = Case(code, scales, padding=3, batch=1, tokens=tokens).lean(backend)
     store, context, exact = case.filled(backend, tests_writing=False)
     mask = torch.arange(case.tokens).view(1, 1, 1, -1) > case.tokens * 0.6  # Whole splits see nothing.
     for chosen in (None, mask):
@@ -182,7 +183,7 @@ def test_sums_of_the_highest_codes_do_not_overflow(native, code, width):
 
 @pytest.mark.parametrize("width", [64, 80, 96, 128, 256, 512])
 def test_head_sizes(backend, width):
-    case = Case(dtype=torch.bfloat16, batch=1, key_width=width, value_width=width, padding=0)
+    case = Case(dtype=torch.bfloat16, batch=1, key_width=width, value_width=width, padding=0).lean(backend)
     check(backend, *case.filled(backend), make_query(case, group=4))
 
 
@@ -191,12 +192,12 @@ def test_head_sizes(backend, width):
     [("int8", "int4"), ("int4", "int8"), ("int5", "int3"), ("int3", "int2"), ("int2", "int5"), ("int3", "int1")],
 )
 def test_keys_and_values_of_different_widths(backend, code, value_code):
-    case = Case(code, value_code=value_code, batch=1, key_width=80, value_width=33, padding=5)
+    case = Case(code, value_code=value_code, batch=1, key_width=80, value_width=33, padding=5).lean(backend)
     check(backend, *case.filled(backend), make_query(case))
 
 
 def test_a_row_that_sees_nothing_is_zero(backend):
-    case = Case()
+    case = Case().lean(backend, batch=2)
     mask = torch.ones(2, 1, 1, case.tokens, dtype=torch.bool)
     mask[0] = False
     output = check(backend, *case.filled(backend, tests_writing=False), make_query(case), mask)
@@ -205,7 +206,7 @@ def test_a_row_that_sees_nothing_is_zero(backend):
 
 
 def test_eager_style_mask_of_the_lowest_float(backend):
-    case = Case()
+    case = Case().lean(backend, batch=2)
     mask = torch.zeros(2, 1, 1, case.tokens)
     mask[0, ..., :140] = torch.finfo(torch.float32).min
     check(backend, *case.filled(backend, tests_writing=False), make_query(case), mask)
@@ -214,7 +215,7 @@ def test_eager_style_mask_of_the_lowest_float(backend):
 @pytest.mark.parametrize("code", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize(("key_size", "value_size"), [(1e-7, 1e-6), (1e6, 1e7)])
 def test_magnitudes_beyond_float16(backend, code, key_size, value_size):
-    case = Case(code, padding=0)
+    case = Case(code, padding=0).lean(backend)
     keys, values = case.states()
     check(backend, *case.filled(backend, (keys * key_size, values * value_size)), make_query(case) / key_size)
 
@@ -231,7 +232,7 @@ def test_a_dominant_token_of_zeros_does_not_hide_the_others(backend):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_non_finite_token_shows_in_its_own_sequence_only(backend, code, bad, side):
-    case = Case(code, tokens=90, padding=0)
+    case = Case(code, tokens=90, padding=0).lean(backend, batch=2)
     query = make_query(case).to(backend.device)
     clean = attend(backend, *case.filled(backend)[:2], query)
     states = case.states()
@@ -251,7 +252,7 @@ def test_a_nan_query_gives_nan(backend):
 
 @pytest.mark.parametrize("code", CODES)
 def test_each_sequence_has_its_own_length_and_bad_pages_are_skipped(backend, code):
-    case = Case(code, batch=3, tokens=200, page_tokens=16)
+    case = Case(code, batch=3, tokens=200, page_tokens=16).lean(backend, batch=3)
     store, context, exact = case.filled(backend, tests_writing=False)
     ends = torch.tensor([17, 200, 10**12])
     context.block_table[1, 2], context.block_table[1, 5] = -1, len(store.pages)

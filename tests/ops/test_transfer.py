@@ -81,7 +81,7 @@ def write_in_steps(backend, case, states, stops, recent_from=None):
     ],
 )
 def test_a_centre_is_the_mean_of_what_came_while_its_page_was_exact(backend, stops, recent_from, fitted_to):
-    case = Case("int4", padding=5, value_width=40)
+    case = Case("int4", padding=5, value_width=40).lean(backend)
     states = case.states()
     for side in states:
         side[:, :, :9], side[:, :, 70], side[:, :, 71, 0] = 1000.0, 0.0, torch.inf  # None of these counts.
@@ -99,7 +99,7 @@ def test_a_centre_is_the_mean_of_what_came_while_its_page_was_exact(backend, sto
 
 @pytest.mark.parametrize("tokens", [129, 147, 148, 149])
 def test_writing_one_token_twice_changes_nothing(backend, tokens):
-    case = Case(tokens=tokens, padding=0)
+    case = Case(tokens=tokens, padding=0).lean(backend)
     states = case.states()
     store, context, _ = write_in_steps(backend, case, states, [tokens - 1, tokens])
     before = memory_of(store, context)
@@ -191,7 +191,7 @@ def test_columns_without_a_token_are_zero(backend):
 
 @pytest.mark.parametrize("length", [-5, 0, 129, 10**6, 2**40, 2**62])
 def test_nothing_is_written_outside_the_context(backend, length):
-    case = Case(tokens=128, padding=0)
+    case = Case(tokens=128, padding=0).lean(backend)
     store, context, _ = case.filled(backend)
     before, new = memory_of(store, context), (side[:, :, :3].to(backend.device) for side in case.states())
     ops.write(store, context._replace(length=torch.tensor(length, device=backend.device)), *new)
@@ -210,7 +210,7 @@ def test_a_token_without_a_page_gets_no_codes(backend):
 
 
 def test_the_float16_centres_of_an_old_file_serve_as_well(backend):
-    case = Case("int4", padding=0)
+    case = Case("int4", padding=0).lean(backend)
     states = case.states()
     store, context, _ = case.filled(backend, states)
     layout = layout_of(*store.layout.arguments[:-1], torch.float16)
