@@ -25,6 +25,9 @@ class Plan:
         self._memos: dict[Signature, Memo] = {}
         self._latest: tuple[Any, Any] = None, None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.context,)  # A copy has tensors at other addresses, so it plans anew.
+
     def attend(
         self,
         store: Store,

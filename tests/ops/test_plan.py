@@ -1,5 +1,6 @@
 """One plan serves a step's layers, however they differ, and a repeated call only swaps addresses."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -74,6 +75,8 @@ def test_the_contexts_tensors_may_change_in_place(backend):
     context.block_table.copy_(context.block_table.flip(0))
     expected = exact_attention(query, *(side[:, :, :40].flip(0) for side in history), scale=0.2)
     assert_rows_close(plan.attend(store, None, query, ops.Scoring(0.2)), expected, backend)
+    copy, _ = deepcopy(plan), length.zero_()
+    assert_rows_close(copy.attend(store, None, query, ops.Scoring(0.2)), expected, backend)
 
 
 @pytest.mark.parametrize(("steps", "kind"), [(1, "new"), (4, "new"), (20, "own")])
