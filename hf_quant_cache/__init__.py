@@ -6,11 +6,13 @@ from .calibration import calibrate
 from .config import CompressedTensorsQuantizedCacheConfig
 from .evaluation import evaluate
 from .linears import quantize_linears
+from .reuse import PromptStore
 from .serving import generate_batch, init_continuous_batching
 
 __all__ = [
     "CompressedTensorsCache",
     "CompressedTensorsQuantizedCacheConfig",
+    "PromptStore",
     "calibrate",
     "evaluate",
     "generate_batch",

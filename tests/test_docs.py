@@ -1,5 +1,6 @@
 """Runs the code blocks of each page in order, with a tiny model in place of the real one, and follows the links."""
 
+import io
 import re
 import shlex
 import subprocess
@@ -55,6 +56,7 @@ def test_the_code_blocks_run(page, tmp_path, monkeypatch):
     }.items():
         Path(name).write_text("\n".join(some_texts(*lengths)))
 
+    monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\n"))  # For `chat`.
     tokens, names = tokens_of(page), {}
     for before, token in pairwise(tokens):
         is_run = not before.content.startswith(NOT_RUN)

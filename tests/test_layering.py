@@ -13,7 +13,7 @@ KERNEL_LAYERS = ["formats", "ops", "storage"]
 LAYERS = [
     *KERNEL_LAYERS,
     *("sums", "_compat", "layer_specs", "checkpoint", "config", "named_formats"),
-    *("cache", "integration", "linears", "serving"),
+    *("cache", "reuse", "integration", "linears", "serving"),
     *("texts", "evaluation", "calibration", "bench", "__init__", "cli", "__main__"),
 ]
 

@@ -344,6 +344,11 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         twin._prepare_for_graphs()
         return twin
 
+    def _become(self, other: Self) -> None:
+        """An empty cache takes over another's history."""
+        for name in ("_owners", "_origin", "layers", "_layers_with_states"):
+            setattr(self, name, getattr(other, name))
+
     def _quantized_layers(self) -> list[QuantizedLayer]:
         return [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
 

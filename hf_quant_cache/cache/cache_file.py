@@ -4,6 +4,7 @@ import hashlib
 import json
 import operator
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,21 +15,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionLayer
 
 from ..checkpoint.staging import staged
 from ..config import CompressedTensorsQuantizedCacheConfig
 from ..ops.arguments import NO_WINDOW
-from . import latents, saved_layer
-from .indexed import INDEX_STATES, IndexedLayer
+from . import latents, saved_layer, saved_states
 from .layer import QuantizedLayer
 from .origin import Origin
 
 FORMAT = "hf-quant-cache"
 VERSION = 4
 MAX_LAYERS = 10_000
-
-_LINEAR_STATES = ("conv_states", "recurrent_states")
 
 
 def write(
@@ -41,23 +38,12 @@ def write(
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in origin[1].items()}
     descriptions = []
     for index, layer in enumerate(layers):
-        description: dict[str, Any] = {}
+        description, own = saved_states.describe(layer)
         if isinstance(layer, QuantizedLayer) and layer.length():
-            description, own = saved_layer.describe(layer)
+            description, own = map(operator.or_, saved_layer.describe(layer), (description, own))
             description |= {"latent_widths": layer.latent_widths} if layer.latent_widths else {}
-            for name, tensor in own.items():  # Copies, since safetensors refuses views of one another.
-                tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True).contiguous()
-        if isinstance(layer, IndexedLayer) and description:
-            description["index"] = {kind: list(getattr(layer, kind)) for kind in INDEX_STATES}
-            for kind in INDEX_STATES:
-                for name, tensor in getattr(layer, kind).items():
-                    tensors[f"layers.{index}.{kind}.{name}"] = tensor.detach().to("cpu", copy=True).contiguous()
-        if isinstance(layer, LinearAttentionLayer):
-            description["linear"] = {
-                "length": int(getattr(layer, "cumulative_length_linear", 0)),
-                "has_previous_state": list(layer.has_previous_state.values()),
-            }
-            tensors |= _linear_tensors(f"layers.{index}", layer)
+        for name, tensor in own.items():  # Copies, since safetensors refuses views of one another.
+            tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True).contiguous()
         descriptions.append(description)
     contents = {"config": config.to_dict(), "options": options, "layers": descriptions, "origin": origin[0]}
     metadata = {"format": FORMAT, "version": str(VERSION), "cache": json.dumps(contents)}
@@ -81,17 +67,6 @@ def _checksum(metadata: dict[str, str], tensors: Iterable[tuple[str, Tensor]]) -
         digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _linear_tensors(prefix: str, layer: LinearAttentionLayer) -> dict[str, Tensor]:
-    tensors = {}
-    for kind in _LINEAR_STATES:
-        for index, states in getattr(layer, kind).items():
-            if states is not None:
-                # A recording layer holds more convolution inputs than the next step needs.
-                newest = states[..., -layer.conv_kernel_size[index] :] if kind == "conv_states" else states
-                tensors[f"{prefix}.{kind}.{index}"] = newest.detach().cpu().contiguous()
-    return tensors
 
 
 class SavedCache:
@@ -136,6 +111,10 @@ class SavedCache:
         return Origin.from_file(self._origin, tensors, batch, length)
 
     def restore(self, layers: Sequence[Any], device: torch.device) -> None:
+        states: dict[str, dict[str, Tensor]] = {}
+        for name in set(self._tensors.keys()):
+            if found := re.fullmatch(r"layers\.(\d+)\.((?!keys\.|values\.)\w+\..+)", name):
+                states.setdefault(found[1], {})[found[2]] = self._tensors.get_tensor(name)
         for index, (layer, description) in enumerate(zip(layers, self._layers, strict=True)):
             if "length" in description:
                 saved_layer.restore(layer, description, partial(self._read, index, device), self._version)
@@ -143,39 +122,12 @@ class SavedCache:
                 layer.latent_widths = tuple(map(operator.index, description["latent_widths"]))
                 if not latents.needs_folding(layer.latent_widths):
                     raise ValueError(f"layer {index} has latent widths that are never folded")
-            if isinstance(layer, IndexedLayer) and description:
-                self._restore_index(index, layer, description["index"], device)
-            if "linear" in description:
-                self._restore_linear(f"layers.{index}", layer, description["linear"], device)
+            # transformers releases that do not count a linear layer's tokens saved a zero.
+            length = description.get("linear", {}).get("length") or max(each.get("length", 0) for each in self._layers)
+            saved_states.restore(layer, description, states.get(str(index), {}), device, length)
 
     def _read(self, layer: int, device: torch.device, name: str) -> Tensor:
         return self._tensors.get_tensor(f"layers.{layer}.{name}").to(device)
-
-    def _restore_index(
-        self, index: int, layer: IndexedLayer, names: dict[str, list[str]], device: torch.device
-    ) -> None:
-        for kind in INDEX_STATES:
-            for name in names[kind]:
-                tensor = self._read(index, device, f"{kind}.{name}")
-                if tensor.ndim != 3 or layer.sequences is None or len(tensor) != layer.sequences.batch:
-                    raise ValueError(f"the index of layer {index} does not fit its keys")
-                getattr(layer, kind)[name] = tensor.clone()  # It is written in place, and may map the file.
-
-    def _restore_linear(
-        self, prefix: str, layer: LinearAttentionLayer, description: dict[str, Any], device: torch.device
-    ) -> None:
-        names = set(self._tensors.keys())
-        for index, has_previous_state in enumerate(description["has_previous_state"]):
-            for kind in _LINEAR_STATES:
-                if f"{prefix}.{kind}.{index}" in names:
-                    states = self._tensors.get_tensor(f"{prefix}.{kind}.{index}").to(device)
-                    layer.lazy_initialization(**{kind: states}, state_idx=index)
-                    getattr(layer, kind)[index].copy_(states)
-            layer.has_previous_state[index] = has_previous_state
-        if hasattr(layer, "cumulative_length_linear"):
-            # transformers releases that do not count these tokens saved a zero.
-            lengths = (other.get("length", 0) for other in self._layers)
-            layer.cumulative_length_linear.fill_(description["length"] or max(lengths))
 
 
 @contextmanager

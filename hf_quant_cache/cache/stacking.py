@@ -55,6 +55,20 @@ def join_states(target: Any, layers: Sequence[Any]) -> None:
         target.compression_history.clear()
 
 
+def padded(stack: Any, count: int) -> Any:
+    """With so many more positions of padding on the left."""
+    length = stack._length() + count
+    with torch.inference_mode(False):
+        stack._origin.tokens, stack._origin.length = _padded_tokens(stack, length), length
+    for sequences in stack._owners.all():
+        sequences.length, sequences.oldest = length, sequences.oldest and sequences.oldest + count
+        sequences.shift([shift + count for shift in sequences.shifts])
+    for layer in stack._layers_with_states:
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear.fill_(length)
+    return stack
+
+
 def joined_origin(caches: Sequence[Any]) -> Origin:
     origins, length = [cache._origin for cache in caches], max(cache._length() for cache in caches)
     known = next((origin for origin in origins if origin.identity), origins[0])

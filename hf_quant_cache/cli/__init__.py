@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from ..integration.loading import mending_weights
-from . import bench, calibrate, doctor, evaluate, generate, inspect, lm_eval, plan, serve
+from . import bench, calibrate, chat, doctor, evaluate, generate, inspect, lm_eval, plan, serve
 from .terminal import plain_output
 
 COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
+    "chat": chat,
     "serve": serve,
     "plan": plan,
     "inspect": inspect,

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer, positions = load_tokenizer_and_context_length(arguments)
 
     started = time.perf_counter()
-    tokens, document_length = build_prompt(tokenizer, arguments.prompt, document, positions)
+    tokens, document_length, _ = build_prompt(tokenizer, arguments.prompt, document, positions)
     loading = time.perf_counter()
     model = load_model(arguments)
     quantize_linears_if_asked(model, arguments)

@@ -49,6 +49,15 @@ def expect(
     return fits
 
 
+def keeps_its_format(model: PreTrainedModel, cache: CompressedTensorsCache, tokens: int, copies: int) -> bool:
+    """Whether an empty cache can take such a prompt without stepping down."""
+    if (budget := cache._owners.budget) is None:
+        return True
+    fits = expect(model, cache, 1, tokens, copies, is_cut=budget.evicts)
+    budget.expected = {}
+    return fits and not budget.bits
+
+
 def tokens_per_step(model: PreTrainedModel, cache: CompressedTensorsCache, batch: int) -> int:
     """While evicting: a quarter of what the budget holds, so that each step still sees much of the past."""
     budget, layers = cache._owners.budget, _outlines(model, cache)

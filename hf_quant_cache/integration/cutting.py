@@ -98,7 +98,7 @@ def as_one_pass(model: PreTrainedModel, length: int) -> Iterator[None]:
     """Inside, every step gets the rotary frequencies of one pass over `length` positions."""
     with ExitStack() as restore:
         if frequencies_for(model, length):
-            restore.callback(_whole_length.reset, _whole_length.set(length))
+            restore.callback(_whole_length.reset, _whole_length.set(max(length, _whole_length.get())))
             for module in model.get_decoder().modules():
                 if hasattr(module, "rope_type") and _add_last_position not in module._forward_pre_hooks.values():
                     # They stay, since another thread may need them, and do nothing outside this block.

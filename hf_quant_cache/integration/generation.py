@@ -7,7 +7,7 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, Pr
 
 from .._compat import cache_argument_of, start_recording_drafts
 from ..cache import CompressedTensorsCache
-from . import handover, patch, resuming
+from . import handover, patch, resuming, reusing
 from .cache_request import is_ours, resolve
 from .fit import check_fixed_size, check_takes_our_cache, fit_layers
 from .pairs import our_half, paired
@@ -18,10 +18,14 @@ def watch_our_calls(prepare_config: Callable[..., Any]) -> Callable[..., Any]:
 
     def prepare(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         generation_config, model_kwargs = prepared = prepare_config(model, *args, **kwargs)
-        if our_half(model_kwargs.get(cache_argument_of(model))) is not None or _is_ours(model, generation_config):
+        given = model_kwargs.get(cache_argument_of(model))
+        reusing.ask_for_our_cache(generation_config, given is not None)
+        if our_half(given) is not None or _is_ours(model, generation_config):
             check_takes_our_cache(model)
             resuming.forget_position_shift(model)
             patch.install(patch.When.GENERATE, type(model))
+        else:
+            reusing.claim(None)
         return prepared
 
     return prepare
@@ -55,6 +59,7 @@ def claim_our_calls(prepare_cache: Callable[..., Any]) -> Callable[..., Any]:
                 raise ValueError(f"`cache_config` asks for a quantized cache, but a {type(given).__name__} was given.")
             return prepare_as_usual()
         fit_layers(model, ours)
+        reusing.claim(ours)
         check_fixed_size(model, ours, max_cache_length)
         handover.watch_instance(model, ours)
         if not isinstance(cache, EncoderDecoderCache) and _attends_to_an_encoder(model, model_kwargs):

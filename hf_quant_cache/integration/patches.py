@@ -10,6 +10,7 @@ from . import (
     handover,
     loading,
     prefill,
+    reusing,
     second_caches,
 )
 from .patch import Patch
@@ -35,6 +36,7 @@ PATCHES = (
     Patch(At.FIRST_CACHE, f"{_ATTENTION}._global_mapping", "sdpa", "module query key value", attention.guard),
     Patch(At.FIRST_CACHE, _PROXY, "forward", "self key_states value_states", bypass.skip_fake_quantization),
     # `generate`.
+    Patch(At.IMPORT, _GENERATION, "generate", "self", reusing.take_prompt_store),
     Patch(At.IMPORT, _GENERATION, "_prepare_generation_config", "self generation_config", generation.watch_our_calls),
     Patch(At.GENERATE, _GENERATION, "_prepare_cache_for_generation",
           "self generation_config model_kwargs generation_mode batch_size max_cache_length",

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from .._compat import cache_argument_of
 from ..cache import CompressedTensorsCache
-from . import budgeting, cutting, long_prompts, step_inputs
+from . import budgeting, cutting, long_prompts, reusing, step_inputs
 from .identity import has_adapters_by_row
 from .long_prompts import Read
 from .origins import positions_in
@@ -39,6 +39,14 @@ def read_prompts(prefill: Callable[..., Any]) -> Callable[..., Any]:
         cache: Any = our_half(given)
         if cache is None:
             return read(ids, inputs)
+
+        def read_into(cache: CompressedTensorsCache, copies: int, ids: Tensor, inputs: dict[str, Any]) -> Any:
+            settings._mask_length = ids.shape[1]
+            return _read_what_fits(model, cache, read, settings, True, 1, copies, ids, inputs)
+
+        turn = reusing.turn_of(given)
+        if turn is not None and (outputs := turn.read(model, read_into, ids, settings, inputs)) is not None:
+            return outputs
         is_whole = resume(model, ids, settings, inputs)
         if is_whole and cache._length():  # Without a mask, `generate` would take all the ids for new.
             settings._mask_length = ids.shape[1]
@@ -91,9 +99,12 @@ def _read_what_fits(
             if asked and embeddings is None and not (start and is_cuttable):
                 return read(ids, inputs)
             settings.prefill_chunk_size = None
-            if not is_cuttable:
-                return read(ids, inputs)
-            return long_prompts.read_in_steps(model, cache, read, ids, settings, inputs, end, tokens)
+            try:
+                if not is_cuttable:
+                    return read(ids, inputs)
+                return long_prompts.read_in_steps(model, cache, read, ids, settings, inputs, end, tokens)
+            finally:
+                settings.prefill_chunk_size = asked
 
     if step is not None:
         return in_steps(step)

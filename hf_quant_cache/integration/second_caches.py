@@ -10,7 +10,7 @@ from transformers.generation.candidate_generator import AssistedCandidateGenerat
 from .._compat import CACHE_ARGUMENT
 from ..cache import CompressedTensorsCache
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from . import long_prompts
+from . import long_prompts, reusing
 from .fit import check_takes_our_cache
 from .pairs import options_of, our_half
 from .resuming import resume
@@ -60,14 +60,15 @@ def _resume_for_drafts(
     is_whole = resume(model, ids, settings, inputs)
     if cache._length() and not is_whole:
         raise ValueError("Assisted decoding drafts from the whole text. Pass the cached tokens too.")
+    # Assisted decoding would read a long prompt at once, and knows of no store.
+    shortest = 0 if reusing.turn_of(cache) else long_prompts.EXACT_TOKENS
     if (
         getattr(generator, "requires_model_outputs", False)
         or settings.output_hidden_states
         or settings.output_attentions
     ):
         inputs[CACHE_ARGUMENT].reset()  # Those are wanted for every token.
-    elif (read := ids.shape[1] - 1) - cache._length() > long_prompts.EXACT_TOKENS and "inputs_embeds" not in inputs:
-        # Assisted decoding would read a long prompt at once.
+    elif "inputs_embeds" not in inputs and (read := ids.shape[1] - 1) - cache._length() > shortest:
         start = {
             name: value[..., :read] if name in long_prompts.BY_POSITION and value is not None else value
             for name, value in inputs.items()

@@ -42,7 +42,7 @@ def test_up_to_4096_tokens_keep_their_exact_logits_and_more_are_cut():
     assert steps == [1024] * 4 + [4]
 
 
-@pytest.mark.parametrize("kind", ["Llama", "Gemma 3", "Qwen 3.5", "DeepSeek V3", "LongRoPE", "dynamic NTK", "Bamba"])
+@pytest.mark.parametrize("kind", ["Llama", "Gemma 4", "Qwen 3.5", "DeepSeek V3", "LongRoPE", "dynamic NTK", "Bamba"])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
 def test_steps_give_what_one_pass_does(short_limits, kind, options):
     steps, inputs = steps_of(model := built(kind)), prompts(batch=2, length=300, padding=140)
