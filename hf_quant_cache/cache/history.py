@@ -10,7 +10,8 @@ from .. import ops
 from ..ops import Context, Exact, Scoring, Store
 from ..ops.arguments import POSITION_LIMIT, Pair
 from ..ops.dispatch import attention_problem
-from ..storage import Sequences, Step
+from ..storage import SHORT_STEP, Sequences, Step
+from ..storage.step import plan_step
 
 _is_compiling, _make_wrapper = torch.compiler.is_compiling, Tensor._make_wrapper_subclass
 
@@ -83,7 +84,13 @@ class History:
                 self.routes.fused += 1
             return output
         if self.own is not None and self.own[0].shape[2] != query.shape[2]:
-            return "A long step has more or fewer queries than keys."
+            if query.shape[2] > SHORT_STEP or self.in_graph:
+                return "A long step has more or fewer queries than keys."
+            # A layer that borrows keys may run only for the last tokens, which are stored by now.
+            step = plan_step(self.step.written._replace(window=self.step.read.window + 1), query.shape[2])
+            last = History(sequences, layer, step, self.routes, self.serial)
+            last.gradient_source = self.gradient_source
+            return last.attend(query, scoring)
         rows, options = query, scoring
         if torch.is_grad_enabled():
             sinks, mask = (None if tensor is None else tensor.detach() for tensor in (scoring.sinks, scoring.mask))
