@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_quant_cache import CompressedTensorsCache
-from hf_quant_cache._compat import CACHE_ARGUMENT
+from hf_quant_cache._compat import CACHE_ARGUMENT, HAS_INDEXED_LAYERS
 
 from ..families import prompts, tiny_model
 from ..generation import OURS, TOLERANCE, assert_ran, cache_of, generate, logit_error, step_logits
@@ -80,7 +80,7 @@ def test_a_fork_of_a_full_cache_goes_on_and_both_keep_their_newest_tokens(peaks)
         assert torch.equal(now, torch.cat([earlier[:, :, :64], earlier[:, :, 64 - held[0] :]], 2))
 
 
-@pytest.mark.parametrize("family", ["BLOOM", "T5", "DeepSeek V3.2"])
+@pytest.mark.parametrize("family", ["BLOOM", "T5", *["DeepSeek V3.2"] * HAS_INDEXED_LAYERS])
 def test_models_that_count_columns_are_refused(family):
     with pytest.raises(ValueError, match="none can be evicted"):
         generate(tiny_model(family), prompts(), OURS | {"max_cache_memory": "1GiB", "evict": True})

@@ -9,6 +9,7 @@ from transformers import DynamicCache
 
 from hf_quant_cache import CompressedTensorsCache, PromptStore
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache._compat import HAS_INDEXED_LAYERS
 
 from ..families import IMAGE_TOKEN, prompts, tiny_model
 from ..generation import OURS, TOLERANCE, assert_ran, cache_of, generate, logit_error, step_logits
@@ -60,7 +61,7 @@ def test_every_kind_of_layer_goes_on(kind, regenerated, edited):
     assert ask(model, store, followed(TEXT[:100], seed=5), **loose)[0] == 100  # It has learnt where texts part.
 
 
-@pytest.mark.parametrize("kind", ["DeepSeek V3.2", "Qwen 4"])
+@pytest.mark.parametrize("kind", ["DeepSeek V3.2", "Qwen 4"] * HAS_INDEXED_LAYERS)
 def test_a_sparse_index_is_kept_with_its_history(kind):
     model, store = tiny_model(kind), PromptStore()
     first = generate(model, padded(TEXT), prompt_store=store)
