@@ -87,7 +87,7 @@ class _Watch:
         self._frequencies, self._long_length = origin.frequencies, 0
         if not self._is_captured:
             origins.lend_states(model, origin, self.inputs, self.past)
-            if origin.is_kept and not (is_vouched_for and self.past):
+            if origin.is_kept and not (is_vouched_for and (self.past or origin.has_met_model)):
                 origins.meet(model, origin, is_empty=not self.past)
             self._frequencies = origins.check_frequencies(model, origin, self.inputs, self.past)
             self._long_length = _length_if_long(model, cache)

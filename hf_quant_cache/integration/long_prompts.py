@@ -85,7 +85,8 @@ def read_in_steps(
             first = cache._length() - given_from if given_from else 0
             if embeddings is not None:
                 part["inputs_embeds"] = embeddings[:, :stop]
-            settings._mask_length, cache._is_vouched_for = stop, cache._length() > start
+            settings._mask_length = stop
+            cache._is_vouched_for |= cache._length() > start
             outputs = read(ids if embeddings is not None else ids[:, first : stop - given_from], part)
             bar.update(stop - bar.n)
     return outputs

@@ -175,7 +175,11 @@ class Turn:
         stops = {min(known, whole - RECENT_TOKENS), whole - RECENT_TOKENS} if has_states else set()
         for stop in (*sorted(stop for stop in stops if stop > reused + SHORT_STEP and may_end(stop)), whole):
             has_media = cache._length() < media_span.stop <= stop or not places
-            outputs = read(cache, self._copies, ids[:, :stop], up_to(stop, has_media))
+            try:
+                cache._is_vouched_for = True  # Its model has just been identified.
+                outputs = read(cache, self._copies, ids[:, :stop], up_to(stop, has_media))
+            finally:
+                cache._is_vouched_for = False
             self._keep(cache, 0, conditions, keys[:stop], reused, with_states=stop < whole or not stops)
             reused = stop
         is_text = inputs.get("inputs_embeds") is None and not keys[-1, 1] and whole - 1 not in places
