@@ -37,4 +37,5 @@ def is_format_name(name: object) -> bool:
 
 
 def describe_format(config: Config) -> str:
-    return f"{'dynamic' if config.is_dynamic else 'static'} {config._format}"
+    kind = "balanced" if config.key_balance else "dynamic" if config.is_dynamic else "static"
+    return f"{kind} {config._format}{' (it varies by layer)' * bool(config.layer_dtypes)}"

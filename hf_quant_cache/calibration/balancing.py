@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 def balanced_config(
     model: PreTrainedModel, windows: Iterable[Tensor], code_type: CodeType, length: int, progress: bool
 ) -> Config:
-    packed = _packed(windows, length)
+    packed = pack_windows(windows, length)
     if len(packed) < 2:
         raise ValueError(
             f"Balancing needs at least two windows of {MIN_WINDOW} tokens or more, and the texts give {len(packed)}. "
@@ -43,28 +43,36 @@ def balanced_config(
     measured = measure_costs(model, [window for i, window in enumerate(packed) if i % _HELD_OUT_EVERY != 1], progress)
 
     plain = Config.dynamic(code_type.name, model.config)
-    candidates = {"neither": plain, "channels": replace(plain, **_balance(measured, plain))}
+    candidates = {"uncalibrated": plain, "channels": replace(plain, **_balance(measured, plain))}
     if layer_dtypes := _layer_dtypes(measured, plain, code_type):
         candidates["channels and layers"] = replace(candidates["channels"], layer_dtypes=layer_dtypes)
-    shortest = min(map(len, held_out))  # Windows of one length share their steps.
-    prompt = shortest // (4 if model.config.is_encoder_decoder else 2)
-    _, *trials = compare(model, [each[:shortest] for each in held_out], candidates, length, prompt, None, progress)
-    kl = {name: trial.scores.median_kl() for name, trial in zip(candidates, trials, strict=True)}
+    kl, tokens = divergences(model, held_out, candidates, length, progress)
 
-    best = "neither"
+    best = "uncalibrated"
     for name in candidates:
         best = name if kl[name] < (1 - _MIN_GAIN) * kl[best] else best
-    figures = ", ".join(f"{name} {kl[name]:.3g}" for name in candidates)
-    summary = (
-        f"Median KL on {trials[0].scores.tokens:,} held-out tokens of {code_type.name}, by what is balanced: "
-        f"{figures}. Kept: {best}."
-    )
+    summary = f"Median KL on {tokens:,} held-out tokens of {code_type.name}: {listed(kl)}. Kept: {best}."
     logger.info(summary)
-    if best == "neither":
+    if best == "uncalibrated":
         warnings.warn(f"Balancing did not help this model, so the config is the plain one. {summary}", stacklevel=3)
     elif progress:
         print(summary, file=sys.stderr)
     return replace(candidates[best], layer_sensitivity=_sensitivity(measured, len(plain.layers or ())))
+
+
+def divergences(
+    model: PreTrainedModel, windows: list[Tensor], configs: dict[str, Config], length: int, progress: bool
+) -> tuple[dict[str, float], int]:
+    """The median KL of each, and over how many tokens."""
+    shortest = min(map(len, windows))  # Windows of one length share their steps.
+    prompt = shortest // (4 if model.config.is_encoder_decoder else 2)
+    _, *trials = compare(model, [each[:shortest] for each in windows], configs, length, prompt, None, progress)
+    kl = {name: trial.scores.median_kl() for name, trial in zip(configs, trials, strict=True)}
+    return kl, trials[0].scores.tokens
+
+
+def listed(kl: dict[str, float]) -> str:
+    return ", ".join(f"{name} {figure:.2e}" for name, figure in kl.items())
 
 
 def _sensitivity(measured: Costs, layers: int) -> tuple[float, ...]:
@@ -76,7 +84,7 @@ def _sensitivity(measured: Costs, layers: int) -> tuple[float, ...]:
     return tuple(float(f"{cost / (sum(costs) or 1):.3g}") for cost in costs)
 
 
-def _packed(windows: Iterable[Tensor], length: int) -> list[Tensor]:
+def pack_windows(windows: Iterable[Tensor], length: int) -> list[Tensor]:
     """Short texts share a window, since alone they would never leave the exact tokens."""
     packed: list[Tensor] = []
     for window in windows:

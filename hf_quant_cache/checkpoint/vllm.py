@@ -14,6 +14,8 @@ def vllm_objection(declaration: Declaration | None) -> str | None:
         return "the scales are not in the checkpoint's state dict"
     if declaration.dtype != "fp8":
         return f"its cache is 8-bit float, not {declaration.dtype}"
+    if declaration.dynamic:
+        return "it takes static scales only"
     if not declaration.symmetric:
         return "it takes no zero points"
     if declaration.strategy not in ("tensor", "attn_head"):

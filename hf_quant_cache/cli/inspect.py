@@ -7,10 +7,12 @@ from typing import Any
 from ..checkpoint import CheckpointFiles, read_scheme
 from ..checkpoint.files import MODEL_CONFIG
 from ..checkpoint.geometry import read_geometry, text_section
+from ..checkpoint.reading import NoSchemeError
 from ..checkpoint.vllm import vllm_caveat, vllm_objection
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation.evaluate import strategy_of
 from ..texts.tables import printable, table
+from . import plan
 
 FORMAT_VERSION = 1
 _COLUMNS = ("key_scales", "value_scales", "key_zero_points", "value_zero_points")
@@ -24,8 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    facts = _facts(CheckpointFiles(arguments.model, revision=arguments.revision, subfolder=arguments.subfolder))
-    print(json.dumps(facts, indent=2) if arguments.json else _as_text(facts))
+    files = CheckpointFiles(arguments.model, revision=arguments.revision, subfolder=arguments.subfolder)
+    try:
+        facts, as_text = _facts(files), _as_text
+    except NoSchemeError:
+        if files.json(MODEL_CONFIG) is None or files.is_offline:  # Then it may well have one.
+            raise
+        facts, as_text = {"format_version": FORMAT_VERSION, "producer": None, "plan": plan.plan_of(files)}, _as_plan
+    print(json.dumps(facts, indent=2) if arguments.json else as_text(facts))
+
+
+def _as_plan(facts: dict[str, Any]) -> str:
+    verdict = "This checkpoint has no KV cache scheme, and needs none: these formats work without calibration."
+    return f"{verdict}\n\n{plan.as_text(facts['plan'])}"
 
 
 def _facts(files: CheckpointFiles) -> dict[str, Any]:
@@ -38,6 +51,8 @@ def _facts(files: CheckpointFiles) -> dict[str, Any]:
         "producer": stored.producer,
         "dtype": config._format,
         "dynamic": config.is_dynamic,
+        "balanced": config.key_balance is not None,
+        "layer_dtypes": dict(config.layer_dtypes or ()),
         "strategy": declared.strategy if declared else strategy_of(config),
         "symmetric": declared.symmetric if declared else _is_symmetric(config),
         "bytes_per_token": _bytes_per_token(files, config),
@@ -71,12 +86,14 @@ def _as_text(facts: dict[str, Any]) -> str:
     scheme = (
         facts["dtype"],
         "dynamic" if facts["dynamic"] else "static",
+        *["balanced"] * facts["balanced"],
         f"per {facts['strategy'].removeprefix('attn_')}",
         "symmetric" if facts["symmetric"] else "with zero points",
     )
     summary = {
         "Producer": facts["producer"],
         "Scheme": ", ".join(scheme),
+        "Other layers": "; ".join(f"{layer}: {name}" for layer, name in facts["layer_dtypes"].items()),
         "Bytes per token": f"{sizes['quantized']:,} quantized, {sizes['unquantized']:,} unquantized"
         if sizes
         else f"unknown without the model's {MODEL_CONFIG}",

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -169,3 +170,8 @@ def test_the_command_reports_and_writes_the_config(capsys, tmp_path):
     assert "int3 needs dynamic scales" in error_of(capsys, *line)
     assert "Wrote int3 settings" in output_of(capsys, *line, "--strategy", "balanced", "--max-length", 128)
     assert Config.from_pretrained(tmp_path / "out").key_balance
+    assert re.search(
+        r"int3, dynamic, balanced.*\nOther layers +0: int2", output_of(capsys, "inspect", tmp_path / "out")
+    )
+    asking = "generate", tmp_path / "model", "w1", "--max-new-tokens", 2, "--cache-config", tmp_path / "out"
+    assert "of balanced int3 (it varies by layer)" in output_of(capsys, *asking)

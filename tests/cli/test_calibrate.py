@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import sys
 
 import pytest
@@ -41,6 +43,16 @@ def test_by_default_it_samples_text_and_writes_a_checkpoint_for_vllm(command, ca
 def test_it_names_the_flag_for_other_gpus_where_that_would_help(command, capsys, options, is_told):
     assert main([*map(str, command), "--max-tokens", "4", *options.split()]) == 0
     assert ("--strategy tensor" in capsys.readouterr().err) == is_told
+
+
+@pytest.mark.parametrize("options", [["--scales-only"], []])
+def test_it_ends_with_its_kl_beside_the_uncalibrated_one_and_a_command_that_works(command, capsys, tmp_path, options):
+    (tmp_path / "long.txt").write_text("\n".join(some_texts(150, 150)))
+    *_, figures, following = output_of(capsys, *command, "--texts", "long.txt", *options).splitlines()
+    kl = {name: float(figure) for name, figure in re.findall(r"(\w+ \w+) (\d\.\d\de-\d\d)", figures)}
+    assert 0 < kl["uncalibrated int8"] < min(kl["uncalibrated fp8"], kl["calibrated fp8"])
+    arguments = shlex.split(following.removeprefix("Next: hf-quant-cache"))
+    assert "of static fp8" in output_of(capsys, *arguments, "--max-new-tokens", 2)
 
 
 def test_every_option_reaches_the_function(command, capsys, tmp_path):

@@ -32,6 +32,8 @@ def test_json(tmp_path, capsys):
         "producer": "llm-compressor",
         "dtype": "int8",
         "dynamic": False,
+        "balanced": False,
+        "layer_dtypes": {},
         "strategy": "attn_head",
         "symmetric": False,
         "bytes_per_token": {"quantized": 128, "unquantized": 256},
@@ -48,7 +50,8 @@ def test_json(tmp_path, capsys):
     ("changes", "expected"),
     [
         ({"symmetric": False}, ["with zero points", "does not accept it: it takes no zero points", "Key zero points"]),
-        ({"dynamic": True, "strategy": "group"}, ["dynamic, per group", "160 quantized", "not by 'group'", "Warning"]),
+        ({"dynamic": True, "strategy": "group"}, ["dynamic, per group", "160 quantized", "Warning"]),
+        ({"dynamic": True, "strategy": "tensor"}, ["does not accept it: it takes static scales only"]),
         ({"dynamic": True, "strategy": "\x1b[2J"}, ["per \\x1b[2j"]),
     ],
 )
@@ -63,6 +66,12 @@ def test_scales_alone(tmp_path, capsys):
     assert all(part in output for part in ("hf-quant-cache", "per head", "unknown without", "does not accept"))
 
 
+def test_a_checkpoint_without_a_scheme_gets_the_plan(tmp_path, capsys):
+    verdict, table = output_of(capsys, "inspect", folder := checkpoint(tmp_path, {})).split("\n\n")
+    assert "no KV cache scheme" in verdict and table == output_of(capsys, "plan", folder)
+    assert json.loads(output_of(capsys, "inspect", folder, "--json"))["producer"] is None
+
+
 def test_errors_are_one_line(tmp_path, capsys):
-    assert "no KV cache scheme" in error_of(capsys, "inspect", checkpoint(tmp_path, {}))
+    assert "Found neither" in error_of(capsys, "inspect", tmp_path)
     assert "not a local folder" in error_of(capsys, "inspect", tmp_path / "missing")
