@@ -35,7 +35,8 @@ def test_an_unusable_device_is_named(capsys, device):
 
 def test_errors_spell_out_escape_codes(capsys, tmp_path):
     assert SPELLED in last_line_on_exit(capsys, 2, "inspect", "model", CODES)
-    assert r"a\x1b[2J has no" in error_of(capsys, "inspect", checkpoint(tmp_path / "a\x1b[2J", {}))
+    (tmp_path / "a\x1b[2J").mkdir()
+    assert r"a\x1b[2J. Check" in error_of(capsys, "inspect", tmp_path / "a\x1b[2J")
     assert r"\x1b[2j8 codes" in error_of(capsys, "inspect", checkpoint(tmp_path, scheme(type="\x1b[2J")))
 
 
