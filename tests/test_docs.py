@@ -15,7 +15,7 @@ from hf_quant_cache import cli
 from .calibration.subjects import some_texts, tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_RUN = "<!-- Not run by the tests"  # With the reason, right before a block. Its syntax and flags are still checked.
 ONLY_PARSED = ("bench", "doctor", "serve")  # They take minutes or never end, and have tests of their own.
