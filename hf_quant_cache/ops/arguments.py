@@ -73,9 +73,19 @@ class Scoring(NamedTuple):
     # [batch | 1, query heads | 1, query length | 1, columns], bool (True attends) or added to the scores.
     mask: Tensor | None = None
     causal_window: int = 0  # If not 0, the row at position `p` sees only `(p - causal_window, p]`.
+    # The keys are a latent, which is also the value, and the values are its rotary part. A query has the widths of
+    # both, and the output has the latent's.
+    is_latent: bool = False
+    # Contiguous int32 [batch, 1 | stored heads, query length, count]: the only columns that a row may see, distinct and
+    # in any order. No others are read. An entry that is no column, such as -1, is skipped.
+    chosen: Tensor | None = None
     # Contiguous float32 [query heads], in place of the static scales of the keys and of the values.
     qk_scale: Tensor | None = None
     v_scale: Tensor | None = None
+
+
+def output_width(layout: Layout, is_latent: bool) -> int:
+    return layout.keys.width if is_latent else layout.values.width
 
 
 class Memo:

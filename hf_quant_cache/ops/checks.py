@@ -11,7 +11,8 @@ def query_problem(store: Store, batch: int, query: Tensor, scoring: Scoring, own
     if query.ndim != 4 or query.dtype not in MODEL_DTYPES:
         return f"The query must be a 4-D float32, bfloat16 or float16 tensor, got {query.dtype} {tuple(query.shape)}."
     layout, device, sinks, heads = store.layout, store.pages.device, scoring.sinks, query.shape[1]
-    if query.shape[0] != batch or heads % layout.heads or query.shape[3] != layout.keys.width:
+    width = layout.keys.width + layout.values.width * scoring.is_latent
+    if query.shape[0] != batch or heads % layout.heads or query.shape[3] != width:
         return f"The query {tuple(query.shape)} does not fit the stored keys."
     if own is not None and own[0].shape[2] != query.shape[2]:
         return "A long step has more or fewer queries than keys."
@@ -19,6 +20,12 @@ def query_problem(store: Store, batch: int, query: Tensor, scoring: Scoring, own
         return f"There must be one float sink for each of the {heads} query heads."
     if query.device != device or (sinks is not None and sinks.device != device):
         return f"The query and sinks must be on the store's device, {device}."
+    if (chosen := scoring.chosen) is not None:
+        fits = chosen.shape[:-1] in ((batch, 1, query.shape[2]), (batch, layout.heads, query.shape[2]))
+        if not (fits and chosen.dtype == torch.int32 and chosen.is_contiguous() and chosen.device == device):
+            return "Chosen tokens must be contiguous int32 [batch, 1 | heads, steps, count] on the store's device."
+        if own is not None:
+            return "A long step cannot choose its tokens."
     return None
 
 

@@ -92,7 +92,7 @@ def attend(
     if new is not None:
         write(store, context, *new)
     operation = traced.attend_with_lse if return_lse else traced.attend
-    return operation(*traced.flatten(store, context), query, *scoring[:5], *(own or (None, None)))
+    return operation(*traced.flatten(store, context), query, *scoring[:7], *(own or (None, None)))
 
 
 def attention_problem(store: Store, context: Context, query: Tensor, scoring: Scoring) -> str | None:

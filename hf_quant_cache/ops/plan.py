@@ -45,7 +45,7 @@ class Plan:
         tells enough of a contiguous tensor whose shape follows from the layout.
         """
         layout, pages, _, backend = store
-        scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
+        scale, softcap, sinks, mask, causal_window, is_latent, chosen, qk_scale, v_scale = scoring
         states = rows = None
         if pair := new or own:
             keys, values = pair
@@ -60,8 +60,8 @@ class Plan:
         signature = (
             layout, backend, pages.device, pages.nbytes, pages.is_contiguous() or pages.stride(), rows,
             type(query), query.dtype, query.device, query.shape, query.is_contiguous() or query.stride(),
-            states, new is None, own is None, scale, softcap, causal_window, return_lse,
-            sinks is qk_scale is v_scale is None or _forms_of(sinks, qk_scale, v_scale),
+            states, new is None, own is None, scale, softcap, causal_window, is_latent, return_lse,
+            sinks is chosen is qk_scale is v_scale is None or _forms_of(sinks, chosen, qk_scale, v_scale),
             mask is None or (type(mask), mask.dtype, mask.device),
             mask is None or (mask.shape, mask.is_contiguous() or mask.stride()),  # Last: it changes with each step.
         )  # fmt: skip

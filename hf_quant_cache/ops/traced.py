@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Context, Exact, Pair, Scoring, Store, empty_states
+from .arguments import Context, Exact, Pair, Scoring, Store, empty_states, output_width
 from .layout import LAYOUTS
 from .loading import kernels
 from .plan import attend_or_raise
@@ -16,7 +16,9 @@ _FLAT = (
     "SymInt[] numbers, str backend"
 )
 _FLAT_COUNT = _FLAT.count(",") + 1
-_SCORING = "float scale, float softcap, Tensor? sinks, Tensor? mask, SymInt causal_window"
+_SCORING = (
+    "float scale, float softcap, Tensor? sinks, Tensor? mask, SymInt causal_window, bool is_latent, Tensor? chosen"
+)
 
 
 def flatten(store: Store, context: Context) -> tuple[Any, ...]:
@@ -60,9 +62,9 @@ def _attention(name: str, return_lse: bool) -> Any:
         return attend_or_raise(*_unflatten(arguments), query, Scoring(*scoring), None, own, return_lse)
 
     def empty(*arguments: Any) -> Any:
-        query, layout = arguments[_FLAT_COUNT], _unflatten(arguments)[0].layout
+        (query, *scoring, _, _), layout = arguments[_FLAT_COUNT:], _unflatten(arguments)[0].layout
         batch, heads, steps, _ = query.shape
-        output = query.new_empty(batch, steps, heads, layout.values.width)
+        output = query.new_empty(batch, steps, heads, output_width(layout, Scoring(*scoring).is_latent))
         return (output, query.new_empty(batch, steps, heads, dtype=torch.float32)) if return_lse else output
 
     schema = f"({_FLAT.format('')}, Tensor query, {_SCORING}, Tensor? own_keys, Tensor? own_values)"

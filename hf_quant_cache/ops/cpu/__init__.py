@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from .. import reference
 from ..arguments import Context, Exact, Memo, Pair, Scoring, Store, empty_states, with_contiguous_rows
 from ..layout import Layout, Side
 
@@ -40,8 +41,10 @@ def attend(
     return_lse: bool,
     memo: Memo,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    if scoring.is_latent or scoring.chosen is not None:
+        return reference.attend(store, context, exact, query, scoring, new, own, return_lse, memo)
     _, pages, constants, _ = store
-    scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
+    scale, softcap, sinks, mask, causal_window, _, _, qk_scale, v_scale = scoring
     batch, heads, steps, _ = query.shape
     output = query.new_empty(batch, steps, heads, store.layout.values.width)
     lse = query.new_empty(batch, steps, heads, dtype=torch.float32) if return_lse else None

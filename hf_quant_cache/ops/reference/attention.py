@@ -35,7 +35,11 @@ def attend(
             for states, stored in zip(own, (keys, values), strict=True)
         )
         is_seen = is_seen | is_own
-    is_seen = is_seen[:, None, None]  # [batch, 1, query length | 1, columns]
+    if scoring.is_latent:
+        keys, values = torch.cat([keys, values], 3), keys
+    is_seen = is_seen[:, None, None]  # [batch, heads | 1, query length | 1, columns]
+    if scoring.chosen is not None:
+        is_seen = is_seen & _as_mask(scoring.chosen, context.columns, query.shape[1])
     if scoring.causal_window:
         ages = (end + torch.arange(-query.shape[2], 0, device=end.device))[:, :, None] - positions[:, None]
         is_seen = is_seen & ((ages >= 0) & (ages < scoring.causal_window))[:, None]
@@ -74,6 +78,12 @@ def _attention_and_lse(
     weights = (scores - total.masked_fill(total == -torch.inf, 0.0)).exp().to(values.dtype)
     output = weights.view(batch, keys.shape[1], -1, keys.shape[2]) @ values
     return output.view(batch, heads, query_length, -1).transpose(1, 2).contiguous(), total[..., 0]
+
+
+def _as_mask(chosen: Tensor, columns: int, heads: int) -> Tensor:
+    places = chosen.where((chosen >= 0) & (chosen < columns), columns).long()
+    mask = chosen.new_zeros(*chosen.shape[:3], columns + 1, dtype=torch.bool).scatter_(3, places, True)
+    return mask[..., :columns].repeat_interleave(heads // chosen.shape[1], 1)
 
 
 def _over_static_scale(scales: Tensor, store: Store, side: Side) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import reference
 from ..arguments import POSITION_LIMIT, Context, Exact, Memo, Pair, Scoring, Store, empty_states, with_contiguous_rows
 from .device import Device, describe
 from .launch import RUNTIME, Grid, Launcher, bound
@@ -102,8 +103,10 @@ def attend(
     memo: Memo,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Every layer of every step comes through here, and at short contexts the kernel is done sooner."""
+    if scoring.is_latent or scoring.chosen is not None:
+        return reference.attend(store, context, exact, query, scoring, new, own, return_lse, memo)
     _, pages, constants, _ = store
-    _, _, sinks, mask, _, qk_scale, v_scale = scoring
+    _, _, sinks, mask, _, _, _, qk_scale, v_scale = scoring
     keys, values = new or own or (None, None)
     firsts, recents, marks = exact or (None, None, None)
     addresses = query.data_ptr()
@@ -150,7 +153,7 @@ def _plan(
 ) -> _Planned:
     """`kept` has what earlier steps found for this signature."""
     layout, device, (batch, query_heads, steps, _) = store.layout, describe(query.device), query.shape
-    scale, softcap, sinks, mask, causal_window, qk_scale, v_scale = scoring
+    scale, softcap, sinks, mask, causal_window, _, _, qk_scale, v_scale = scoring
     window, columns = context.window, context.columns
     memory, counts = _describe_context(store, context, exact)
     keys, values = new or own or (None, None)
