@@ -1,5 +1,13 @@
 """A KV cache of 8 bits or fewer for transformers, with fused Triton and CPU attention kernels."""
 
+import sys
+
+# `python -m hf_quant_cache` runs this file before `__main__`, and its help should not wait for the imports below.
+if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__:
+    from hf_quant_cache_flags import parse
+
+    parse()
+
 from . import integration, ops
 from .cache import CompressedTensorsCache
 from .calibration import calibrate

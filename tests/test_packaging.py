@@ -28,9 +28,8 @@ def run(*command, cwd, **variables):
 def source(tmp_path):
     """A repository of the working tree's files, with nothing built."""
     folder = tmp_path / "source"
-    shutil.copytree(
-        ROOT / "hf_quant_cache", folder / "hf_quant_cache", ignore=shutil.ignore_patterns("*.so", "__pycache__")
-    )
+    for name in ("hf_quant_cache", "hf_quant_cache_flags"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
         shutil.copy(ROOT / name, folder)
     for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):

@@ -1,17 +1,19 @@
-"""The `hf-quant-cache` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `hf-quant-cache` command. Each subcommand is a module with `run`; its flags are in `hf_quant_cache_flags`."""
 
 import argparse
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import ModuleType
-from typing import Any
 
 import torch
 
+from hf_quant_cache_flags import parse
+
 from ..integration.loading import mending_weights
 from . import bench, calibrate, chat, doctor, evaluate, generate, inspect, lm_eval, plan, serve
+from .cache_arguments import memory_size
+from .models import device
 from .terminal import plain_output
 
 COMMANDS: dict[str, ModuleType] = {
@@ -58,31 +60,5 @@ def _files_being_loaded(error: Exception) -> object:
     return next(filter(None, (frame.f_locals.get("pretrained_model_name_or_path") for frame in frames)), None)
 
 
-class _Version(argparse.Action):
-    """Looks the version up only when asked: a checkout that is not installed has none."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(parser.prog, version("hf-quant-cache"))
-        parser.exit()
-
-
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """A command that wraps another program has `passed_on`, for all the arguments that it does not know."""
-    parser = _parser()
-    arguments, unknown = parser.parse_known_args(argv)
-    if "passed_on" in arguments:
-        arguments.passed_on = unknown
-    elif unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    return arguments
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="hf-quant-cache", description="A KV cache of 8 bits or fewer for transformers."
-    )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    return parser
+    return parse(argv, device=device, size=memory_size, cache=bench.cache_name)

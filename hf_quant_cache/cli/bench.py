@@ -3,14 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 import torch
 
 from ..bench import report
-from ..bench.contenders import CONTENDERS, RANDOM_MODELS, contender_named, is_installed, load_model
+from ..bench.contenders import contender_named, is_installed, load_model
 from ..bench.fp8_products import Product, time_products
 from ..bench.gpu_steps import gpu_tables
 from ..bench.kernel_alone import COLD_BYTES, copy_bandwidth, time_kernels, time_page_sizes
@@ -18,23 +18,12 @@ from ..bench.layers import Shape
 from ..bench.model_steps import Case, time_decode, time_prefill
 from ..bench.serving import Workload, time_serving
 from ..formats import CODE_TYPES
-from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
-from .models import MODEL_DTYPES, add_device_argument, positive_int
+from .fp8_linears import quantize_linears_if_asked
 
 DEFAULT_CASES = [Case(1, 128), Case(1, 8000)]
 
 
-def _sizes(kind: Callable[..., Any], form: str) -> dict[str, Any]:
-    def parse(text: str) -> Any:
-        try:
-            return kind(*map(positive_int, text.split("x")))
-        except TypeError:
-            raise argparse.ArgumentTypeError(f"expected {form}, got {text!r}") from None
-
-    return {"type": parse, "metavar": form, "nargs": "+", "default": []}
-
-
-def _cache_name(text: str) -> str:
+def cache_name(text: str) -> str:
     try:
         contender_named(text)
     except (ValueError, OSError) as error:
@@ -42,71 +31,12 @@ def _cache_name(text: str) -> str:
     return text
 
 
-def _plot_file(text: str) -> Path:
-    """The file that matplotlib would write."""
-    return Path(text if Path(text).suffix else f"{text.rstrip('.')}.png")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        nargs="?",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help=f"a hub id, a folder, or one of {', '.join(RANDOM_MODELS)} (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--decode",
-        **_sizes(Case, "BATCHxCONTEXT[xSTEP]"),
-        help="time decode steps (default, if nothing else is asked for: 1x128 1x8000)",
-    )
-    parser.add_argument("--prefill", type=positive_int, nargs="+", default=[], metavar="TOKENS", help="time prefills")
-    parser.add_argument(
-        "--kernel", **_sizes(Shape, "BATCHxKV_HEADSxGROUPxDIMxTOKENS"), help="time one layer's attention beside SDPA"
-    )
-    parser.add_argument(
-        "--paged",
-        **_sizes(Shape, "BATCHxKV_HEADSxGROUPxDIMxTOKENS"),
-        help="time it over pages of 16, 32 and 64 tokens",
-    )
-    parser.add_argument(
-        "--serve",
-        **_sizes(Workload, "REQUESTSxPROMPTxNEWxAT_ONCE"),
-        help="time continuous batching beside transformers', in the memory that holds AT_ONCE requests unquantized",
-    )
-    parser.add_argument("--gpu", action="store_true", help="time one layer's step on a GPU, and what it costs the host")
-    parser.add_argument("--page-size", type=positive_int, default=256, help="for --serve (default: %(default)s)")
-    parser.add_argument("--serve-rounds", type=positive_int, default=1, help="default: %(default)s")
-    parser.add_argument(
-        "--matmul", **_sizes(Product, "TOKENSxINPUTSxOUTPUTS"), help="time one linear layer's FP8 product in each form"
-    )
-    parser.add_argument(
-        "--caches",
-        nargs="+",
-        type=_cache_name,
-        default=["int8", "fp8", "dynamic", "static"],
-        metavar="CACHE",
-        help=f"folders with a saved config, or of {', '.join(CONTENDERS)}; "
-        "times are relative to the first (default: int8 fp8 dynamic static)",
-    )
-    parser.add_argument("--in-pairs", action="store_true", help="hold only the first cache and one other at a time")
-    parser.add_argument("--rounds", type=positive_int, default=15, help="default: %(default)s")
-    parser.add_argument("--model-dtype", choices=MODEL_DTYPES[1:], help="default: bfloat16 on a GPU, float32 on a CPU")
-    add_device_argument(parser)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--plot", type=_plot_file, metavar="FILE", help="draw step time against context")
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace an existing plot, or a JSON file that holds something else"
-    )
-    add_linear_arguments(parser)
-
-
 def run(arguments: argparse.Namespace) -> None:
     device, rounds = arguments.device, arguments.rounds
     dtype_name = arguments.model_dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
     asks_for_others = arguments.prefill or arguments.kernel or arguments.paged or arguments.serve or arguments.matmul
-    cases = arguments.decode or ([] if asks_for_others or arguments.gpu else DEFAULT_CASES)
+    cases = [Case(*sizes) for sizes in arguments.decode] or ([] if asks_for_others or arguments.gpu else DEFAULT_CASES)
     paged_dtypes = [name for name in dict.fromkeys(arguments.caches) if name in CODE_TYPES]
     if (arguments.serve or arguments.gpu) and not paged_dtypes:
         raise ValueError(f"--{'gpu' if arguments.gpu else 'serve'} needs one of {', '.join(CODE_TYPES)} in --caches.")
@@ -129,13 +59,13 @@ def run(arguments: argparse.Namespace) -> None:
         is_toy = arguments.model == "random-toy"
         if arguments.kernel:
             record("copy", [{"gb_per_s": copy_bandwidth(device, rounds, 1 << 16 if is_toy else 1 << 30)}])
-            for shape in arguments.kernel:
+            for shape in starmap(Shape, arguments.kernel):
                 record("kernel", time_kernels(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
         for section, table in gpu_tables(paged_dtypes, device, rounds, is_toy) if arguments.gpu else ():
             record(section, table)
-        for shape in arguments.paged:
+        for shape in starmap(Shape, arguments.paged):
             record("paged", time_page_sizes(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
-        for product in arguments.matmul:
+        for product in starmap(Product, arguments.matmul):
             record("matmul", time_products(product, dtype, device, rounds))
         if cases or arguments.prefill or arguments.serve:
             model = load_model(arguments.model, dtype, device)
@@ -144,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
             names = _installed(arguments.caches, model.config)
             for tokens in arguments.prefill:
                 record("prefill", time_prefill(model, names, tokens, rounds))
-            for workload in arguments.serve:
+            for workload in starmap(Workload, arguments.serve):
                 record(
                     "serve", time_serving(model, paged_dtypes, workload, arguments.page_size, arguments.serve_rounds)
                 )

@@ -9,7 +9,9 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..calibration import METHODS, STRATEGIES, calibrate
+from hf_quant_cache_flags.commands import CALIBRATED_TOKENS
+
+from ..calibration import calibrate
 from ..calibration.balancing import divergences, listed, pack_windows
 from ..calibration.calibrate import code_type_for
 from ..calibration.sampling import sampled_windows
@@ -19,40 +21,10 @@ from ..checkpoint.origin import holds_weights_of, source_files
 from ..checkpoint.vllm import vllm_caveat
 from ..checkpoint.writing import check_destination, write_checkpoint
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..formats import DYNAMIC_TYPES
 from ..integration.cutting import why_not_cut
 from ..texts import measuring, read_texts, token_windows, window_length
-from .models import add_model_arguments, load_model_and_tokenizer
-from .text_arguments import add_text_arguments, texts_from
-
-MAX_TOKENS = 65_536
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True, help="where to write")
-    parser.add_argument("--scales-only", action="store_true", help="write the scales without the weights")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier output's files, and no others")
-    parser.add_argument(
-        "--dtype", choices=DYNAMIC_TYPES, default="fp8", help="the cache's codes (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--strategy",
-        choices=STRATEGIES,
-        default="attn_head",
-        help="a scale per head or per layer; SGLang, and vLLM before Hopper, need tensor; balanced writes a "
-        "dynamic config, without the weights (default: %(default)s)",
-    )
-    parser.add_argument("--zero-points", action="store_true", help="fit zero points too")
-    parser.add_argument(
-        "--method",
-        choices=METHODS,
-        default="mse",
-        help="cover all values, or minimise the error (default: %(default)s)",
-    )
-    add_text_arguments(
-        parser, required=False, split="train", max_tokens=f"{MAX_TOKENS}; 8192 if balanced, or sampled with no texts"
-    )
+from .models import load_model_and_tokenizer
+from .text_arguments import texts_from
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -80,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         symmetric=not arguments.zero_points,
         method=arguments.method,
         max_length=arguments.max_length,
-        max_tokens=arguments.max_tokens or (None if texts is None or is_balanced else MAX_TOKENS),
+        max_tokens=arguments.max_tokens or (None if texts is None or is_balanced else CALIBRATED_TOKENS),
     )
     if arguments.scales_only:
         config.save_pretrained(arguments.output, overwrite=arguments.overwrite)

@@ -4,37 +4,21 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, TextStreamer
 
+from hf_quant_cache_flags.commands import SAMPLING
+
 from ..integration.cache_request import resolve
 from ..integration.long_prompts import showing_progress
 from ..named_formats import cache_settings
 from ..reuse import PromptStore
-from .cache_arguments import add_budget_arguments, add_cache_arguments, budget_options
-from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
-from .models import add_model_arguments, load_model, load_tokenizer_and_context_length, positive_int
-from .prompt_arguments import add_prompt_arguments
+from .cache_arguments import budget_options
+from .fp8_linears import quantize_linears_if_asked
+from .models import load_model, load_tokenizer_and_context_length
 from .prompts import build_prompt, read_document
-
-_SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
-    parser.add_argument("--context-file", type=Path, metavar="FILE", help="a UTF-8 document to talk about")
-    parser.add_argument("--max-new-tokens", type=positive_int, default=1024, help="of an answer (default: %(default)s)")
-    group = parser.add_argument_group("sampling", "The defaults are the model's. A temperature of 0 is greedy.")
-    for name, kind in (_SAMPLING | {"seed": int}).items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind)
-    add_cache_arguments(parser)
-    add_budget_arguments(parser)
-    add_prompt_arguments(parser)
-    add_linear_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -67,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
     if given.get("temperature") == 0:
         return {"do_sample": False} | {name: given[name] for name in given.keys() & {"repetition_penalty"}}
     return given | ({"do_sample": True} if given.keys() - {"repetition_penalty"} else {})

@@ -15,15 +15,8 @@ from ..formats import CODE_TYPES, E4M3, E4M3_FNUZ, STORED_TYPES, uses_fnuz
 from ..ops.backends import BACKEND_VARIABLE, unchecked_backend
 from ..ops.layout import Layout
 from ..ops.self_check import empty_sequences, find_fault, sample_layout
-from .models import add_device_argument
 
-DTYPES = [name for name in STORED_TYPES if name != E4M3_FNUZ.name]
 HEADS, GROUP, WIDTH = 8, 4, 128  # Llama-3.1-8B's.
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="default: all")
-    add_device_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -3,42 +3,17 @@
 import argparse
 from pathlib import Path
 
+from hf_quant_cache_flags.commands import EVALUATED_TOKENS, PLOT_SUFFIXES
+
 from ..checkpoint.staging import check_writable, staged
-from ..config import DYNAMIC_FORMATS
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..evaluation import evaluate
 from ..evaluation.peers import PEERS
 from ..integration.model_scheme import checkpoint_config
 from ..named_formats import is_format_name
-from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
-from .models import add_model_arguments, load_model_and_tokenizer, positive_int
-from .text_arguments import add_text_arguments, texts_from
-
-MAX_TOKENS = 8192
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    parser.add_argument(
-        "--config",
-        action="append",
-        default=[],
-        help=f"{', '.join(DYNAMIC_FORMATS)} for dynamic scales; a folder or hub id with a saved config; or a "
-        f"simulation of {', '.join(PEERS)}. Repeat it to compare several "
-        "(default: the model's own scheme, int8 and fp8)",
-    )
-    parser.add_argument(
-        "--prompt-length",
-        type=positive_int,
-        default=1,
-        help="tokens of each window that are read as a prompt (default: 1)",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--plot", metavar="FILE", type=Path, help=f"also draw a plot: {', '.join(_PLOT_SUFFIXES)}")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier plot")
-    add_text_arguments(parser, required=True, split="test", max_tokens=str(MAX_TOKENS))
-    add_linear_arguments(parser)
+from .fp8_linears import quantize_linears_if_asked
+from .models import load_model_and_tokenizer
+from .text_arguments import texts_from
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -52,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.config and (own := checkpoint_config(model)):
         configs = {"checkpoint": own} | configs
 
-    max_tokens = arguments.max_tokens or MAX_TOKENS
+    max_tokens = arguments.max_tokens or EVALUATED_TOKENS
     report = evaluate(
         model,
         tokenizer,
@@ -77,7 +52,7 @@ def _named_config(name: str, arguments: argparse.Namespace) -> tuple[str, Config
 
 
 def _check_plot(file: Path, overwrite: bool) -> None:
-    if file.suffix.lower() not in _PLOT_SUFFIXES or file.is_dir():
-        raise ValueError(f"--plot takes a file that ends in {', '.join(_PLOT_SUFFIXES)}, not {file}.")
+    if file.suffix.lower() not in PLOT_SUFFIXES or file.is_dir():
+        raise ValueError(f"--plot takes a file that ends in {', '.join(PLOT_SUFFIXES)}, not {file}.")
     check_writable(file, overwrite)
     from ..evaluation import plot  # noqa: F401  A missing matplotlib should stop the run before it starts.

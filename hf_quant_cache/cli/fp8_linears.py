@@ -1,19 +1,10 @@
-"""The `--fp8-linears` flags, which several commands share."""
+"""What the `--fp8-linears` flags ask for."""
 
 import argparse
 
 from torch import nn
 
-from ..linears import SCALINGS, quantize_linears
-
-
-def add_linear_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("FP8 linears")
-    group.add_argument("--fp8-linears", action="store_true", help="quantize the model's linear layers after loading")
-    group.add_argument("--fp8-scaling", choices=SCALINGS, help="default: ptpc, per token and per output channel")
-    group.add_argument(
-        "--fp8-ignore", action="append", default=[], metavar="NAME", help="leave these layers too; may be repeated"
-    )
+from ..linears import quantize_linears
 
 
 def quantize_linears_if_asked(model: nn.Module, arguments: argparse.Namespace) -> str | None:

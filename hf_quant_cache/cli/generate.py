@@ -3,7 +3,6 @@
 import argparse
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from ..cache import CompressedTensorsCache
 from ..integration.cache_request import resolve
 from ..integration.long_prompts import showing_progress
 from ..named_formats import cache_settings, describe_format
-from .cache_arguments import add_budget_arguments, add_cache_arguments, budget_options
+from .cache_arguments import budget_options
 from .document_cache import check_replaceable, document_cache
-from .fp8_linears import add_linear_arguments, quantize_linears_if_asked
-from .models import add_model_arguments, load_model, load_tokenizer_and_context_length, positive_int
+from .fp8_linears import quantize_linears_if_asked
+from .models import load_model, load_tokenizer_and_context_length
 from .prompts import build_prompt, read_document
 
 
@@ -31,17 +30,6 @@ class _TimingStreamer(TextStreamer):
     def put(self, value: Tensor) -> None:
         self.times.append(time.perf_counter())
         super().put(value)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    parser.add_argument("prompt", help="sent as a user's message if the model has a chat template")
-    add_cache_arguments(parser)
-    add_budget_arguments(parser)
-    parser.add_argument("--context-file", type=Path, metavar="FILE", help="a UTF-8 document that the prompt is about")
-    parser.add_argument("--cache-file", type=Path, metavar="FILE", help="keeps the document's cache for later prompts")
-    parser.add_argument("--max-new-tokens", type=positive_int, default=256, help="default: %(default)s")
-    add_linear_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -18,13 +18,6 @@ FORMAT_VERSION = 1
 _COLUMNS = ("key_scales", "value_scales", "key_zero_points", "value_zero_points")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a local folder")
-    parser.add_argument("--revision", help="a hub branch, tag or commit")
-    parser.add_argument("--subfolder", help="the checkpoint's folder inside MODEL")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-
-
 def run(arguments: argparse.Namespace) -> None:
     files = CheckpointFiles(arguments.model, revision=arguments.revision, subfolder=arguments.subfolder)
     try:

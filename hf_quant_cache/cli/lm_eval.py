@@ -6,13 +6,6 @@ import sys
 _OTHER_COMMANDS = ("ls", "validate")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --model_args pretrained=MODEL[,cache_dtype=FORMAT | ,cache_config=FOLDER] --tasks ..."
-    parser.epilog = "All flags are those of `lm-eval run --help`. Add `--model hf` for an unquantized baseline."
-    parser.allow_abbrev = False
-    parser.set_defaults(passed_on=[])
-
-
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.passed_on:
         raise ValueError("Name a model and tasks: hf-quant-cache lm-eval --model_args pretrained=MODEL --tasks TASK.")

@@ -1,4 +1,4 @@
-"""The arguments and the loading that the commands which run a model share."""
+"""The loading that the commands which run a model share."""
 
 import argparse
 import re
@@ -10,19 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from ..checkpoint import CheckpointFiles
 from ..layer_specs import context_length
 
-MODEL_DTYPES = ("auto", "float32", "bfloat16", "float16")
 # transformers checks the types of a model's own fields, but reads these whether the model declares them or not.
 _UNCHECKED_FIELDS = ("sliding_window", "attention_chunk_size", "max_position_embeddings", "rope_parameters")
 _NUMBER_NAME = re.compile(r"window|size|embeddings|factor|theta|beta|scale")
 
 
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
-
-
 def device(text: str) -> torch.device:
+    if text == "auto":
+        text = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         probe = torch.ones(1, device=text)
         (probe + probe).item()  # Some devices hold no data, or have no kernels in this build of torch.
@@ -30,21 +25,6 @@ def device(text: str) -> torch.device:
         cause = str(error).partition("\n")[0].partition(". ")[0]
         raise argparse.ArgumentTypeError(f"cannot use {text!r}: {cause}") from error
     return probe.device
-
-
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", type=device, default=default, help="default: %(default)s")
-
-
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a local folder")
-    parser.add_argument("--revision", help="a hub branch, tag or commit")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's own Python code")
-    parser.add_argument(
-        "--model-dtype", choices=MODEL_DTYPES, help="default: the checkpoint's on a GPU, float32 on a CPU"
-    )
-    add_device_argument(parser)
 
 
 def load_model_and_tokenizer(arguments: argparse.Namespace) -> tuple[PreTrainedModel, Any]:

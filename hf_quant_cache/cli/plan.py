@@ -17,23 +17,10 @@ from ..ops.arguments import NO_WINDOW
 from ..storage import PAGE_TOKENS
 from ..storage.budget import Holding, entries_for
 from ..texts.tables import table
-from .cache_arguments import memory_size, token_count
-from .models import positive_int
 
 FORMAT_VERSION = 1
 FORMATS = ("int8", "fp8", "int8/int4", "int4", "int3", "int2")
 _DEFAULT_TOKENS = 32 * 1024  # For a model that names no context.
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a local folder")
-    parser.add_argument("--tokens", type=token_count, help="such as 8000 or 128k (default: the model's context)")
-    parser.add_argument("--batch", type=positive_int, default=1, help="sequences at once (default: %(default)s)")
-    parser.add_argument("--memory", type=memory_size, help="such as 8GiB: also show the longest context that fits")
-    parser.add_argument("--revision", help="a hub branch, tag or commit")
-    parser.add_argument("--subfolder", help="the checkpoint's folder inside MODEL")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's own config class")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,18 +7,6 @@ from transformers.utils import import_utils
 
 from .._compat import HAS_CONTINUOUS_BATCHING
 from ..named_formats import cache_settings
-from .cache_arguments import add_cache_arguments
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL [options]"
-    parser.epilog = "All other flags, such as --continuous-batching, are those of `transformers serve --help`."
-    parser.allow_abbrev = False
-    parser.set_defaults(passed_on=[])
-    add_cache_arguments(parser)
-    parser.add_argument("--model-dtype", default="auto", help="of the weights (default: the checkpoint's)")
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
-    parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
 
 
 def run(arguments: argparse.Namespace) -> None:

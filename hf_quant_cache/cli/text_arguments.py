@@ -1,28 +1,12 @@
-"""The arguments with which `calibrate` and `evaluate` are given their texts."""
+"""The texts that the flags of `calibrate` and `evaluate` name."""
 
 import argparse
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..texts import read_texts
-from .models import positive_int
 
 _JOINED_CHARACTERS = 2**20
-
-
-def add_text_arguments(parser: argparse.ArgumentParser, required: bool, split: str, max_tokens: str) -> None:
-    group = parser.add_argument_group("texts")
-    source = group.add_mutually_exclusive_group(required=required)
-    source.add_argument("--texts", metavar="FILE", help="a UTF-8 .txt or .jsonl file with one text per line")
-    source.add_argument("--dataset", metavar="NAME", help="a Hugging Face data set: a hub id or a folder")
-    group.add_argument("--dataset-config", metavar="NAME", help="one of the data set's configurations")
-    group.add_argument("--split", default=split, help="the data set's split (default: %(default)s)")
-    group.add_argument("--column", help="the column that holds the text (default: text, else messages)")
-    group.add_argument("--join", action="store_true", help="join consecutive texts, so that windows are full")
-    group.add_argument(
-        "--max-length", type=positive_int, default=512, metavar="N", help="tokens per window (default: %(default)s)"
-    )
-    group.add_argument("--max-tokens", type=positive_int, metavar="N", help=f"tokens in all (default: {max_tokens})")
 
 
 def texts_from(arguments: argparse.Namespace) -> Iterator[Any] | None:
