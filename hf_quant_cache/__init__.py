@@ -8,14 +8,19 @@ if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") =
 
     parse()
 
-from . import integration, ops
-from .cache import CompressedTensorsCache
-from .calibration import calibrate
-from .config import CompressedTensorsQuantizedCacheConfig
-from .evaluation import evaluate
-from .linears import quantize_linears
-from .reuse import PromptStore
-from .serving import generate_batch, init_continuous_batching
+from ._releases import naming_the_release
+
+with naming_the_release():
+    from . import integration, ops
+    from .cache import CompressedTensorsCache
+    from .calibration import calibrate
+    from .config import CompressedTensorsQuantizedCacheConfig
+    from .evaluation import evaluate
+    from .linears import quantize_linears
+    from .reuse import PromptStore
+    from .serving import generate_batch, init_continuous_batching
+
+    integration.install()
 
 __all__ = [
     "CompressedTensorsCache",
@@ -28,5 +33,3 @@ __all__ = [
     "ops",
     "quantize_linears",
 ]
-
-integration.install()

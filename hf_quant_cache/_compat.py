@@ -7,6 +7,10 @@ import transformers
 from packaging.version import Version
 from transformers import Cache, GenerationConfig, LlamaForCausalLM, PreTrainedConfig, cache_utils
 
+from ._releases import warn_if_untested
+
+warn_if_untested(transformers.__version__)
+
 # The name of the models' cache argument and output field.
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
 

@@ -55,7 +55,7 @@ def print_divergences(caches: dict[str, tuple[partial[Cache], int | None]]) -> N
             totals[name] += float((exact.exp() * (exact - ours)).sum(-1).mean()) / WINDOWS
             assert isinstance(cache, CompressedTensorsCache) and not cache.stats().dequantized_calls
     for name, total in totals.items():
-        print(f"{name}: KL {total * 1e5:,.2f}e-5")
+        print(f"{name}: KL {total:.2e}")
 
 
 def cut() -> None:

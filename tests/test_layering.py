@@ -12,7 +12,7 @@ KERNEL_LAYERS = ["formats", "ops", "storage"]
 # From the bottom up. A new package or module has to be given its place here.
 LAYERS = [
     *KERNEL_LAYERS,
-    *("sums", "_compat", "layer_specs", "checkpoint", "config", "named_formats"),
+    *("sums", "_releases", "_compat", "layer_specs", "checkpoint", "config", "named_formats"),
     *("cache", "reuse", "integration", "linears", "serving"),
     *("texts", "evaluation", "calibration", "bench", "__init__", "cli", "__main__"),
 ]

@@ -11,9 +11,8 @@ from transformers import PreTrainedModel
 
 from hf_quant_cache_flags.commands import CALIBRATED_TOKENS
 
-from ..calibration import calibrate
 from ..calibration.balancing import divergences, listed, pack_windows
-from ..calibration.calibrate import code_type_for
+from ..calibration.calibrate import calibrate, code_type_for
 from ..calibration.sampling import sampled_windows
 from ..checkpoint import CheckpointFiles, read_scheme
 from ..checkpoint.export import Export, check_exportable

@@ -11,9 +11,10 @@ import torch
 from .. import ops
 from ..bench import report
 from ..bench.measuring import graphed, interleaved
-from ..formats import CODE_TYPES, E4M3, E4M3_FNUZ, STORED_TYPES, uses_fnuz
+from ..formats import CODE_TYPES, DYNAMIC_TYPES, E4M3, E4M3_FNUZ, uses_fnuz
 from ..ops.backends import BACKEND_VARIABLE, unchecked_backend
 from ..ops.layout import Layout
+from ..ops.loading import kernels
 from ..ops.self_check import empty_sequences, find_fault, sample_layout
 
 HEADS, GROUP, WIDTH = 8, 4, 128  # Llama-3.1-8B's.
@@ -29,12 +30,13 @@ def run(arguments: argparse.Namespace) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)  # Why there are no kernels.
         backend = unchecked_backend(device)
-    facts = versions | {"system": platform.platform()} | report.environment(device) | {"backend": backend}
+    facts = versions | {"system": platform.platform()} | report.environment(device)
+    facts |= {"backend": backend, "instruction set": _instruction_set(backend, device)}
     print(*(f"{name}: {value}" for name, value in facts.items() if value), "", sep="\n", flush=True)
 
     failed = []
     for name in dict.fromkeys(arguments.dtypes):
-        code_type = E4M3_FNUZ if name == E4M3.name and uses_fnuz(device) else STORED_TYPES[name]
+        code_type = E4M3_FNUZ if name == E4M3.name and uses_fnuz(device) else DYNAMIC_TYPES[name]
         if device.type == "mps" and not code_type.is_integer:
             continue  # The cache refuses it there.
         for scales in ("dynamic", "static") if name in CODE_TYPES else ("dynamic",):
@@ -47,6 +49,17 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"The {backend} kernels failed for {', '.join(failed)}.")
     if backend == "reference" and device.type in ("cpu", "cuda"):
         raise ValueError(f"No kernels are in use: they did not load, or {BACKEND_VARIABLE} turns them off.")
+    if backend == "reference":
+        print(f"\nVerdict: the cache works on {device.type}, but slowly: there are no kernels for it.")
+    else:
+        print(f"\nVerdict: all is well. The {backend} kernels agree with the reference in each of these formats.")
+
+
+def _instruction_set(backend: str, device: torch.device) -> str | None:
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        return properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    return kernels(backend)._kernels.build_name() if backend == "cpu" else None
 
 
 def _gb_per_s(backend: str, device: torch.device, layout: Layout) -> float:

@@ -6,6 +6,7 @@ import socket
 from transformers.utils import import_utils
 
 from .._compat import HAS_CONTINUOUS_BATCHING
+from .._releases import naming_the_release
 from ..named_formats import cache_settings
 
 
@@ -14,7 +15,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ImportError("serve needs transformers 5.27 or newer with its server: pip install 'hf-quant-cache[serve]'")
     settings = cache_settings(arguments.dtype, arguments.cache_config)
     _check_address(arguments.host, arguments.port)
-    from .server import serve
+    with naming_the_release():
+        from .server import serve
 
     theirs = [f"--dtype={arguments.model_dtype}", f"--host={arguments.host}", f"--port={arguments.port}"]
     serve(settings, [*theirs, *arguments.passed_on])

@@ -36,7 +36,7 @@ class Report:
                 f"{result.bytes_per_token:,}",
                 f"{result.perplexity:.3f}",
                 f"{result.kl:.2e}",
-                f"{result.kl_standard_error:.1e}",
+                f"{result.kl_standard_error:.2e}",
                 f"{result.top1_agreement:.2%}",
                 f"{result.clipped:.4%}",
             )

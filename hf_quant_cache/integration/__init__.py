@@ -4,13 +4,15 @@ from functools import partial
 
 from ..cache import CompressedTensorsCache
 from . import attention_name, patch
-from .patches import PATCHES
+from .patches import BORROWED, PATCHES
 
 __all__ = ["install", "uninstall"]
 
 
 def install() -> None:
     """Runs at import. The hooks that only a cache needs wait until the first one is built."""
+    for name in BORROWED:
+        patch.resolve(name)
     patch.active[:] = PATCHES
     patch.install(patch.When.IMPORT)
     attention_name.register()

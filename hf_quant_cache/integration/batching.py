@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -11,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from .._compat import require_continuous_batching
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
+from . import patch
 from .cache_request import is_ours, resolve
 
 _SETTINGS = ("cache_implementation", "cache_config")
@@ -23,7 +23,7 @@ _KEPT_MANAGER = "_cached_continuous_batching_manager"
 def served(model: PreTrainedModel, cache_config: Any) -> Any:
     """The model's batching methods on our pages. They load on demand, since only a new transformers can import them."""
     require_continuous_batching()
-    return pkgutil.resolve_name("hf_quant_cache.serving.manager:ServedModel")(model, cache_config)
+    return patch.resolve("hf_quant_cache.serving.manager:ServedModel")(model, cache_config)
 
 
 def paged_config(model: PreTrainedModel, settings: Any) -> Config:

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from importlib.metadata import version
 from typing import Any
+
+from .._releases import naming_the_release, unsupported
 
 
 class When(Enum):
@@ -19,10 +20,16 @@ class When(Enum):
     GENERATE = auto()
 
 
+def resolve(name: str) -> Any:
+    """Something of another library's, as `pkgutil.resolve_name` takes it."""
+    with naming_the_release():
+        return pkgutil.resolve_name(name)
+
+
 @dataclass
 class Patch:
     when: When
-    owner: str  # A class or a dict, as `pkgutil.resolve_name` takes it.
+    owner: str  # A class or a dict, as `resolve` takes it.
     name: str
     parameters: str  # Those that the wrapper relies on: the first ones in order, then after `*` those it takes by name.
     wrap: Callable[[Any], Any]
@@ -30,7 +37,7 @@ class Patch:
 
     def install(self, model_class: type | None = None) -> None:
         if model_class is None:
-            owner = pkgutil.resolve_name(self.owner)
+            owner = resolve(self.owner)
         elif (owner := next((base for base in model_class.__mro__ if self.name in vars(base)), None)) is None:
             # Most models lack Whisper's methods, but none should lack those of `GenerationMixin`.
             return self.check() if self.owner.endswith(":GenerationMixin") else None
@@ -52,7 +59,7 @@ class Patch:
 
     def check(self) -> None:
         """Raises unless the function is there, and takes what the wrapper relies on."""
-        function = self._get(pkgutil.resolve_name(self.owner))
+        function = self._get(resolve(self.owner))
         leading, _, by_name = (part.split() for part in self.parameters.partition("*"))
         parameters = inspect.signature(function).parameters if callable(function) else None
         if parameters is not None:
@@ -63,10 +70,7 @@ class Patch:
             ):
                 return
         library = self.owner.partition(":")[0].partition(".")[0]
-        raise ImportError(
-            f"hf-quant-cache does not work with {library} {version(library)}, whose `{self.name}` in {self.owner} is "
-            f"missing or no longer takes ({self.parameters}). Upgrade hf-quant-cache, or install an earlier {library}."
-        )
+        raise unsupported(library, f"`{self.name}` in {self.owner} is missing or no longer takes ({self.parameters})")
 
     def _get(self, owner: Any) -> Any:
         return owner.get(self.name) if isinstance(owner, MutableMapping) else getattr(owner, self.name, None)

@@ -55,3 +55,14 @@ PATCHES = (
     Patch(At.IMPORT, _BATCHING, "generate_batch", "self inputs generation_config", batching.check_batch),
 )
 # fmt: on
+
+# The private names that we only use. They are looked up at import, so that a renamed one does not fail amid a call.
+BORROWED = (
+    "transformers:PreTrainedConfig._attn_implementation",
+    "transformers:PreTrainedConfig._decode_special_floats",
+    f"{_MODEL}._can_set_attn_implementation",
+    f"{_MODEL}._supports_attention_backend",
+    f"{_MODEL}._supports_sdpa",
+    f"{_GENERATION}._prepare_position_ids_for_generation",
+    f"{_GENERATION}._supports_default_dynamic_cache",
+)

@@ -14,6 +14,9 @@ def test_it_prints_versions_the_backend_and_each_formats_speed(capsys, monkeypat
     assert f"torch: {torch.__version__.split('+')[0]}" in output and "backend: cpu" in output
     speeds = re.findall(r"^(\w+) +(\w+) +ok +[\d.]+ GB/s$", output, re.MULTILINE)
     assert {("int8", "static"), ("fp8", "dynamic"), ("int4", "dynamic"), ("int2", "dynamic")} <= set(speeds)
+    assert {name for name, _ in speeds} == {"int8", "fp8", "fp8_e5m2", "int4", "int3", "int2"}
+    assert f"instruction set: {cpu._kernels.build_name()}\n" in output
+    assert output.splitlines()[-1].startswith("Verdict: all is well.")
 
 
 def test_a_wrong_kernel_fails_its_format_and_the_command(capsys, monkeypatch):
@@ -25,7 +28,7 @@ def test_a_wrong_kernel_fails_its_format_and_the_command(capsys, monkeypatch):
     assert main(["doctor", "--device", "cpu", "--dtypes", "int3", "int2"]) == 1
     output, errors = capsys.readouterr()
     assert re.search(r"int3 +dynamic +FAILED .*reading differs.*\nint2 +dynamic +ok", output)
-    assert "failed for int3 (dynamic)." in errors
+    assert "failed for int3 (dynamic)." in errors and "Verdict" not in output
 
 
 def test_having_no_kernels_is_a_failure(capsys, monkeypatch):
