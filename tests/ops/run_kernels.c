@@ -27,7 +27,7 @@ static void output(const Array *array) { fwrite(array->data, 1, array->byte_stri
 
 int main(int count, char **given) {
     arguments = given;
-    Context context = {.batch = 1, .threads = 1};
+    Context context = {.batch = 1, .threads = 2};
     Layout *layout = &context.layout;
     for (int is_value = 0; is_value < 2; is_value++) {
         Side *s = &layout->sides[is_value];

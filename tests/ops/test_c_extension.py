@@ -134,7 +134,7 @@ def test_every_finite_fp8_code_is_multiplied_exactly(x86_build, code):
 def test_the_fastest_build_that_the_processor_can_run_is_chosen():
     flags = Path("/proc/cpuinfo").read_text().split()
     builds = {"avx512_vnni": "avx512", "avx2": "avx2", "asimddp": "dotprod"}
-    assert cpu._kernels.build_name() == next((builds[flag] for flag in builds if flag in flags), "portable")
+    assert cpu.instruction_set() == next((builds[flag] for flag in builds if flag in flags), "portable")
 
 
 @pytest.mark.skipif(not shutil.which("ldd"), reason="needs ldd")

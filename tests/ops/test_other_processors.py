@@ -40,7 +40,7 @@ CASES = [  # With the query heads for each KV head, and the query length.
 
 def compile_program(folder, *command):
     program = folder / "run_kernels"
-    flags = ["-static", "-ffp-contract=off", "-Wno-psabi", f"-I{KERNELS}", "-lm", "-o", program]
+    flags = ["-static", "-ffp-contract=off", "-Wno-psabi", f"-I{KERNELS}", "-lm", "-pthread", "-o", program]
     subprocess.run([*command, TESTS / "run_kernels.c", *flags], check=True)
     return program
 
@@ -64,6 +64,13 @@ def test_avx512_agrees_too_and_leaves_heads_of_half_a_strip_to_avx2(tmp_path):
         tmp_path, "gcc", "-mavx2", "-mfma", "-mf16c", "-D__builtin_cpu_supports(name)=1", *sources
     )
     assert list(builds_that_answer([program])) == ["avx512"] * (len(CASES) - 1) + ["avx2"]
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+def test_a_compiler_without_openmp_gets_threads_too(tmp_path):
+    program = tmp_path / "parallel_loops"
+    subprocess.run(["gcc", "-pthread", f"-I{KERNELS}", TESTS / "parallel_loops.c", "-o", program], check=True)
+    subprocess.run([program], check=True)
 
 
 def builds_that_answer(command):

@@ -15,6 +15,16 @@ from ..layout import Layout, Side
 _kernels = importlib.import_module(f"{__name__}._kernels")
 
 
+def instruction_set() -> str:
+    """The build that this processor runs: "avx512", "avx2", "dotprod" or "portable"."""
+    return _kernels.build_name()
+
+
+def threading() -> str:
+    """What the kernels' threads are: torch's own "OpenMP" ones, or "pthreads" where the compiler lacks that."""
+    return _kernels.threading
+
+
 def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
     _kernels.write(_context(store, context, context.exact), _capsule(keys), _capsule(values))
 

@@ -235,7 +235,10 @@ INLINE Block block_of(const Job *job, int64_t index) {
                    (int)min64(job->rows - first, job->block_rows)};
 }
 
-static void run_task(Workspace *space, const Job *job, int64_t task) {
+static void run_task(void *argument, int64_t task, int thread) {
+    const Job *job = argument;
+    Workspace *space = (Workspace *)(job->spaces + thread * job->space_size);
+    lay_out_workspace((char *)space, job);
     const Side *values = &job->context->layout.sides[VALUES];
     const Block block = block_of(job, task / job->splits);
     for (int r = 0; r < block.row_count; r++) open_row(&space->rows[r], job, &block.head, block.first_row + r);
@@ -275,19 +278,12 @@ static bool attend(const Context *context, const Attention *attention) {
     if (!attention->query.data) return true;
     Job job = plan_job(context, attention);
     const int64_t blocks = context->batch * layout->heads * job.blocks, tasks = blocks * job.splits;
-    const int threads = job.threads;
-    const size_t space_size = lay_out_workspace(NULL, &job);
+    job.space_size = lay_out_workspace(NULL, &job);
     const size_t floats = job.splits == 1 ? 0 : tasks * job.block_rows * (2 + layout->sides[VALUES].padded_width);
-    char *memory = aligned_alloc(CACHE_LINE, threads * space_size + round_up(floats * sizeof(float), CACHE_LINE));
+    void *memory = malloc(CACHE_LINE + job.threads * job.space_size + floats * sizeof(float));
     if (!memory) return false;
-    job.partials = (float *)(memory + threads * space_size);
-#pragma omp parallel num_threads(threads) if (threads > 1)
-    {
-        char *space = memory + omp_get_thread_num() * space_size;
-        lay_out_workspace(space, &job);
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t task = 0; task < tasks; task++) run_task((Workspace *)space, &job, task);
-    }
+    job.spaces = first_line_of(memory), job.partials = (float *)(job.spaces + job.threads * job.space_size);
+    parallel_for(job.threads, tasks, run_task, &job);
     for (int64_t index = 0; job.splits > 1 && index < blocks; index++) merge_splits(&job, index);
     free(memory);
     return true;

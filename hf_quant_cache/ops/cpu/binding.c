@@ -1,5 +1,7 @@
 /* The Python module. Every argument is checked here, before a kernel touches memory. */
-#include "tensors.h"
+#include "tensors.h" /* First, as Python asks. */
+
+#include "parallel.h"
 
 static const Kernels *kernels;
 static PyObject *data_ptr_name;
@@ -329,5 +331,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 PyMODINIT_FUNC PyInit__kernels(void) {
     kernels = choose_kernels(NULL);
     if (!(data_ptr_name = PyUnicode_InternFromString("data_ptr"))) return NULL;
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "threading", THREADING) < 0) Py_CLEAR(module);
+    return module;
 }

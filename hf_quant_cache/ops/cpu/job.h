@@ -14,6 +14,8 @@ typedef struct {
     Products kinds[2]; /* For the codes of each side. */
     int64_t group, steps, rows, block_rows, blocks, splits, beat_bytes;
     int threads;
+    char *spaces; /* A workspace of `space_size` bytes for each thread. */
+    size_t space_size;
     float *partials; /* With several splits: [tasks, block_rows] of a maximum, a sum and an output. */
 } Job;
 

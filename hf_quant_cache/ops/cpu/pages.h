@@ -6,12 +6,6 @@
 
 #include "elements.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#else
-INLINE int omp_get_thread_num(void) { return 0; }
-#endif
-
 typedef struct {
     int64_t start, stop;
 } Range;

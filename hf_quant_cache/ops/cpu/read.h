@@ -169,18 +169,29 @@ static void read_tile(const Array *states, const Head *head, const Side *side, i
                 states->element, rows + (live.start - first) * width, (int)size_of(live), head, side);
 }
 
+typedef struct {
+    const Context *context;
+    const Array *states;
+    int64_t blocks; /* Of each head. */
+} Reading;
+
+static void read_block(void *argument, int64_t task, int thread) {
+    const Reading *reading = argument;
+    const Layout *layout = &reading->context->layout;
+    const int64_t blocks = reading->blocks;
+    const Head head = head_of(reading->context, task / blocks / layout->heads, task / blocks % layout->heads);
+    const int64_t start = (head.columns.start & -TILE) + task % blocks * READ_BLOCK;
+    const int64_t stop = min64(start + READ_BLOCK, head.columns.stop);
+    for (int is_value = 0; is_value < 2; is_value++)
+        for (int64_t first = start; reading->states[is_value].data && first < stop; first += TILE)
+            read_tile(&reading->states[is_value], &head, &layout->sides[is_value], first);
+}
+
 static void read_states(const Context *context, const Array states[2]) {
     const int64_t lead = context->shifts ? TILE - 1 : context->origin % TILE; /* Of the first tile, before column 0. */
-    const int64_t blocks = (lead + context->columns + READ_BLOCK - 1) / READ_BLOCK, heads = context->layout.heads;
-    const int64_t tasks = context->batch * heads * blocks;
-#pragma omp parallel for num_threads(context->threads) if (tasks >= PARALLEL_BLOCKS) schedule(static)
-    for (int64_t task = 0; task < tasks; task++) {
-        const Head head = head_of(context, task / blocks / heads, task / blocks % heads);
-        const int64_t start = (head.columns.start & -TILE) + task % blocks * READ_BLOCK, stop = head.columns.stop;
-        for (int is_value = 0; is_value < 2; is_value++)
-            for (int64_t first = start; states[is_value].data && first < min64(start + READ_BLOCK, stop); first += TILE)
-                read_tile(&states[is_value], &head, &context->layout.sides[is_value], first);
-    }
+    Reading reading = {context, states, (lead + context->columns + READ_BLOCK - 1) / READ_BLOCK};
+    const int64_t tasks = context->batch * context->layout.heads * reading.blocks;
+    parallel_for(tasks >= PARALLEL_BLOCKS ? context->threads : 1, tasks, read_block, &reading);
 }
 
 #endif

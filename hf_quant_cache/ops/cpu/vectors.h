@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "kernels.h"
+#include "parallel.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define FOR_UNROLLED _Pragma("GCC unroll 16") for
@@ -22,7 +23,7 @@ enum { LANES = 8 };
 enum { LANES = 4 };
 #define PER_LANE(f) f(0), f(1), f(2), f(3)
 #endif
-enum { VECTOR = 4 * LANES, CACHE_LINE = 64 };
+enum { VECTOR = 4 * LANES };
 
 typedef float Floats __attribute__((vector_size(VECTOR)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR)));

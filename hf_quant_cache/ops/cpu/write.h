@@ -93,6 +93,21 @@ static void write_page(const Head *head, int64_t index, const Array states[2], f
     }
 }
 
+typedef struct {
+    const Context *context;
+    const Array *states;
+    int64_t pages; /* Of each head. */
+    float *rows;   /* `floats` for each thread. */
+    size_t floats;
+} Writing;
+
+static void write_page_of_head(void *argument, int64_t task, int thread) {
+    const Writing *writing = argument;
+    const int64_t pages = writing->pages, heads = writing->context->layout.heads;
+    const Head head = head_of(writing->context, task / pages / heads, task / pages % heads);
+    write_page(&head, task % pages, writing->states, writing->rows + thread * writing->floats);
+}
+
 static bool write_states(const Context *context, const Array states[2]) {
     const Layout *layout = &context->layout;
     const int64_t count = states[KEYS].shape[2], heads = context->batch * layout->heads;
@@ -100,29 +115,40 @@ static bool write_states(const Context *context, const Array states[2]) {
     const int threads = heads * count >= PARALLEL_TOKENS ? context->threads : 1;
     const int64_t width = max64(layout->sides[KEYS].padded_width, layout->sides[VALUES].padded_width);
     const size_t floats = min64(count + RECENT_TOKENS, MAX_CENTRED_PAGE) * width;
-    float *rows = aligned_alloc(CACHE_LINE, threads * floats * sizeof(float));
-    if (!rows) return false;
-#pragma omp parallel for num_threads(threads) if (threads > 1) schedule(static)
-    for (int64_t task = 0; task < heads * pages; task++) {
-        const Head head = head_of(context, task / pages / layout->heads, task / pages % layout->heads);
-        write_page(&head, task % pages, states, rows + omp_get_thread_num() * floats);
-    }
-    free(rows);
+    void *memory = malloc(CACHE_LINE + threads * floats * sizeof(float));
+    if (!memory) return false;
+    Writing writing = {context, states, pages, first_line_of(memory), floats};
+    parallel_for(threads, heads * pages, write_page_of_head, &writing);
+    free(memory);
     return true;
 }
 
-static void scatter_states(const Context *context, const int64_t *slots, const Array states[2]) {
+typedef struct {
+    const Context *context;
+    const int64_t *slots;
+    const Array *states;
+} Scattering;
+
+/* Neighbouring tokens share the cache lines of a tile, so a thread takes as many as one holds. */
+static void scatter_tokens(void *argument, int64_t task, int thread) {
+    const Scattering *scattering = argument;
+    const Context *context = scattering->context;
     const Layout *layout = &context->layout;
-    const int64_t tokens = states[KEYS].shape[1];
-#pragma omp parallel for num_threads(context->threads) if (tokens * layout->heads >= PARALLEL_TOKENS) schedule(static)
-    for (int64_t token = 0; token < tokens; token++)
-        for (int64_t head = 0; head < layout->heads && slots[token] >= 0; head++) {
-            uint8_t *record = record_at(context, slots[token] / layout->page_tokens, head);
-            for (int is_value = 0; record && is_value < 2; is_value++)
-                write_token(record, (int)(slots[token] % layout->page_tokens),
-                            row_of(&states[is_value], 0, token, head), states[is_value].element, context,
-                            &layout->sides[is_value], head);
-        }
+    const Array *states = scattering->states;
+    const int64_t head = task % layout->heads, first = task / layout->heads * TILE;
+    for (int64_t token = first; token < min64(first + TILE, states[KEYS].shape[1]); token++) {
+        const int64_t slot = scattering->slots[token];
+        uint8_t *record = slot < 0 ? NULL : record_at(context, slot / layout->page_tokens, head);
+        for (int is_value = 0; record && is_value < 2; is_value++)
+            write_token(record, (int)(slot % layout->page_tokens), row_of(&states[is_value], 0, token, head),
+                        states[is_value].element, context, &layout->sides[is_value], head);
+    }
+}
+
+static void scatter_states(const Context *context, const int64_t *slots, const Array states[2]) {
+    const int64_t tokens = states[KEYS].shape[1], heads = context->layout.heads;
+    parallel_for(tokens * heads >= PARALLEL_TOKENS ? context->threads : 1, (tokens + TILE - 1) / TILE * heads,
+                 scatter_tokens, &(Scattering){context, slots, states});
 }
 
 #endif
