@@ -3,7 +3,6 @@
 #ifndef HQC_TENSORS_H
 #define HQC_TENSORS_H
 
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
 #include <string.h>
