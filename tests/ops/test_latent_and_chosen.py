@@ -49,7 +49,8 @@ def test_a_latent_is_both_key_and_value(backend, name, group, steps):
     (keys, values), is_coarse = as_keys_and_values(*history), has_byte_weights(store, context)
     seen = causal_mask(steps, columns, 10**6) & (True if mask is None else mask)
     assert_rows_close(output, exact_attention(query, keys, values, seen, **options), backend, is_coarse)
-    assert_lse_close(lse, exact_scores(query, keys, seen, **options), backend, is_coarse)
+    # A few tokens take most of these softmaxes, so the errors of a query in bytes do not average out.
+    assert_lse_close(lse, exact_scores(query, keys, seen, **options), backend, is_coarse, byte_tolerance=0.025)
 
 
 @pytest.mark.parametrize("chooses", [False, True])

@@ -27,8 +27,8 @@ def merged(*parts):
     return (lses.softmax(0).nan_to_num()[..., None] * outputs).sum(0).to(outputs.dtype), lses.logsumexp(0)
 
 
-def assert_lse_close(actual, scores, backend, byte_weights=False):
-    tolerance = 4e-3 if byte_weights else {"reference": 1e-5, "cpu": 4e-4, "triton": 3e-3}[backend.name]
+def assert_lse_close(actual, scores, backend, byte_weights=False, byte_tolerance=4e-3):
+    tolerance = byte_tolerance if byte_weights else {"reference": 1e-5, "cpu": 4e-4, "triton": 3e-3}[backend.name]
     torch.testing.assert_close(actual.cpu(), scores.logsumexp(-1).transpose(1, 2).float(), rtol=0, atol=tolerance)
 
 

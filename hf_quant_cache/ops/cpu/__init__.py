@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from .. import reference
-from ..arguments import Context, Exact, Memo, Pair, Scoring, Store, empty_states, with_contiguous_rows
+from ..arguments import Context, Exact, Memo, Pair, Scoring, Store, empty_states, output_width, with_contiguous_rows
 from ..layout import Layout, Side
 
 # After torch, so that both share one OpenMP runtime and its threads.
@@ -51,18 +50,17 @@ def attend(
     return_lse: bool,
     memo: Memo,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    if scoring.is_latent or scoring.chosen is not None:
-        return reference.attend(store, context, exact, query, scoring, new, own, return_lse, memo)
     _, pages, constants, _ = store
-    scale, softcap, sinks, mask, causal_window, _, _, qk_scale, v_scale = scoring
+    scale, softcap, sinks, mask, causal_window, is_latent, chosen, qk_scale, v_scale = scoring
     batch, heads, steps, _ = query.shape
-    output = query.new_empty(batch, steps, heads, store.layout.values.width)
+    output = query.new_empty(batch, steps, heads, output_width(store.layout, is_latent))
     lse = query.new_empty(batch, steps, heads, dtype=torch.float32) if return_lse else None
     keys, values = new or own or (None, None)
-    tensors = query, output, lse, keys, values, mask, None if sinks is None else sinks.float(), qk_scale, v_scale
+    sinks = None if sinks is None else sinks.float()
+    tensors = query, output, lse, keys, values, mask, sinks, qk_scale, v_scale, chosen
     if memo.of_step is None:
         capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
-        numbers = scale, softcap, causal_window, own is not None
+        numbers = scale, softcap, causal_window, own is not None, is_latent
         memo.of_step = _kernels.plan(_context(store, context, exact), *capsules, *numbers)
     _kernels.attend(memo.of_step, torch.get_num_threads(), pages, constants, *(exact or (None, None, None)), *tensors)
     return output if lse is None else (output, lse)

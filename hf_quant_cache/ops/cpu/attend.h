@@ -14,7 +14,7 @@ typedef struct {
     Team team;
     Row rows[BLOCK_ROWS];
     Span spans[MAX_SPANS];
-    uint32_t *panel;
+    uint32_t *panels[ROLES];
     float *float_tokens;
 } Workspace;
 
@@ -26,23 +26,33 @@ INLINE void *take(char *memory, size_t *used, size_t floats) {
 /* Shares out `memory`, which starts with the workspace, and returns how much it took. NULL only measures. */
 static size_t lay_out_workspace(char *memory, const Job *job) {
     const Side *sides = job->context->layout.sides;
-    const size_t keys = sides[KEYS].padded_width, values = sides[VALUES].padded_width, widest = max64(keys, values);
+    const int roles = job->context->layout.roles;
     const size_t pages = job->context->marks ? min64(CHUNK / job->context->layout.page_tokens + 1, CHUNK_TILES) : 0;
-    size_t used = sizeof(Workspace);
-    uint32_t *panel = take(memory, &used, max64(CHUNK / 2, FLOAT_CHUNK) * widest);
-    float *tokens = take(memory, &used, LANES * widest);
-    float *key_centres = take(memory, &used, pages * keys), *value_centres = take(memory, &used, pages * values);
+    size_t used = sizeof(Workspace), widest = 0;
     Workspace *space = (Workspace *)memory;
+    for (const Side *side = sides; side < sides + roles; side++) {
+        const size_t width = side->padded_width;
+        uint32_t *panel = take(memory, &used, max64(CHUNK / 2, FLOAT_CHUNK) * width);
+        float *centres = take(memory, &used, pages * width);
+        uint8_t *flipped =
+            take(memory, &used, side->stored_as == side->is_value ? 0 : (CHUNK * width + FLIP_SPILL) / 4);
+        widest = max64(widest, width);
+        if (!space) continue;
+        space->panels[side->role] = panel;
+        space->chunk.sides[side->role].centres = centres, space->chunk.sides[side->role].flipped = flipped;
+    }
+    float *tokens = take(memory, &used, LANES * widest);
     for (int r = 0; r < job->block_rows; r++) {
         Row row = {0};
-        row.query = take(memory, &used, keys), row.coded_query = take(memory, &used, keys);
-        row.output = take(memory, &used, values), row.coded_output = take(memory, &used, values);
+        for (const Side *side = sides; side < sides + roles; side++) {
+            float *floats = take(memory, &used, side->padded_width), *coded = take(memory, &used, side->padded_width);
+            if (side->is_value) row.output = floats, row.coded_output = coded;
+            else row.queries[side->role] = (Query){floats, coded};
+        }
         row.weights = take(memory, &used, CHUNK);
         if (space) space->rows[r] = row;
     }
-    if (!space) return used;
-    space->panel = panel, space->float_tokens = tokens, space->chunk.has_dead = true;
-    space->chunk.sides[KEYS].centres = key_centres, space->chunk.sides[VALUES].centres = value_centres;
+    if (space) space->float_tokens = tokens, space->chunk.has_dead = true;
     return used;
 }
 
@@ -54,14 +64,20 @@ INLINE float rescaling(const float *given, const Head *head, int is_value, int64
 
 static void open_row(Row *row, const Job *job, const Head *head, int64_t index) {
     const Attention *attention = job->attention;
-    const Side *keys = &job->context->layout.sides[KEYS], *values = &job->context->layout.sides[VALUES];
+    const Layout *layout = &job->context->layout;
+    const Side *values = &layout->sides[VALUES];
     const int64_t query_head = head->head * job->group + index % job->group, step = index / job->group;
-    load_padded_row(row->query, row_of(&attention->query, head->sequence, query_head, step), attention->query.element,
-                    keys);
-    rotate_query(row->query, job->context, head->head);
-    scale_row(row->query, attention->scale * LOG2_E * rescaling(attention->qk_scales, head, KEYS, query_head),
-              keys->padded_width);
-    round_query(row, job->kinds[KEYS], keys);
+    const char *given = row_of(&attention->query, head->sequence, query_head, step);
+    const float scale = attention->scale * LOG2_E * rescaling(attention->qk_scales, head, KEYS, query_head);
+    for (const Side *side = layout->sides; side < layout->sides + layout->roles; side++) {
+        if (side->is_value) continue;
+        Query *query = &row->queries[side->role];
+        load_padded_row(query->floats, given, attention->query.element, side);
+        rotate_query(query->floats, job->context, side, head->head);
+        scale_row(query->floats, scale, side->padded_width);
+        if (!attention->has_chosen) round_query(query, job->kinds[side->role], side);
+        given += side->width * element_size(attention->query.element);
+    }
     row->max = -INFINITY, row->sum = 0;
     memset(row->output, 0, values->padded_width * sizeof(float));
     memset(row->coded_output, 0, values->padded_width * sizeof(float));
@@ -94,60 +110,73 @@ static bool find_biases(Team *team, const Chunk *chunk, const Job *job, const He
 INLINE void multiply_codes(Product *product, Workspace *space, const Job *job, const Side *side) {
     const Chunk *chunk = &space->chunk;
     const int columns = side->is_value ? side->padded_width : chunk->count;
-    if (job->block_rows <= DIRECT_ROWS && job->kinds[side->is_value] == direct_products(side->bits)) {
+    if (job->block_rows <= DIRECT_ROWS && job->kinds[side->role] == direct_products(side->bits)) {
         product->columns = columns;
-        return multiply_tiles(space->team.count, product, chunk->sides[side->is_value].tiles, chunk->count / TILE,
-                              side);
+        return multiply_tiles(space->team.count, product, chunk->sides[side->role].tiles, chunk->count / TILE, side);
     }
     /* A lone team uses each column once, so it takes a few at a time, which stay in the first-level cache. */
     const int slice = job->block_rows <= MAX_ROWS ? SLICE : columns;
     for (int first = 0; first < columns; first += slice) {
         if (!product->columns || product->first_column != first) {
             product->first_column = first, product->columns = (int)min64(slice, columns - first);
-            fill_with_codes(product, space->panel, chunk, side);
+            fill_with_codes(product, chunk, side);
         }
-        multiply(job->kinds[side->is_value], space->team.count, product);
+        multiply(job->kinds[side->role], space->team.count, product);
     }
 }
 
-/* Multiplies the team's queries with the chunk's keys, or its weights with the values. `product` keeps what the
+/* Multiplies the team's queries with a side of the chunk, or its weights with the values. `product` keeps what the
  * panel holds from one team to the next. */
-static void multiply_team(Product *product, Workspace *space, const Job *job, const Head *head, const Side *side) {
-    const Chunk *chunk = &space->chunk;
+static void multiply_team(Product *product, Workspace *space, const Job *job, const Side *side) {
     Team *team = &space->team;
-    const bool is_coded = chunk->source == CODED_TOKENS, is_value = side->is_value;
+    const bool is_coded = space->chunk.source == CODED_TOKENS, is_value = side->is_value;
     const float code_unit = is_coded && side->exponent_bits ? half_to_code_factor(side) : 1;
     for (int r = 0; r < team->count; r++) {
         const Row *row = &team->rows[r];
-        product->weights[r] = is_value ? row->weights : is_coded ? row->coded_query : row->query;
-        product->units[r] = code_unit * (is_value ? row->weight_unit : is_coded ? row->query_unit : 1);
+        const Query *query = &row->queries[side->role];
+        product->weights[r] = is_value ? row->weights : is_coded ? query->coded : query->floats;
+        product->units[r] = code_unit * (is_value ? row->weight_unit : is_coded ? query->unit : 1);
         product->offsets[r] = is_value ? -row->zero_term : 0;
-        product->targets[r] = !is_value ? team->scores[r] : is_coded ? row->coded_output : row->output;
+        product->targets[r] = !is_value ? scores_of(team, side->role, r) : is_coded ? row->coded_output : row->output;
     }
-    if (is_coded) return multiply_codes(product, space, job, side);
-    if (!product->columns) {
-        product->columns = is_value ? side->padded_width : chunk->count;
-        fill_with_floats(product, space->panel, chunk, head, side, space->float_tokens);
-    }
-    multiply(FLOAT_PRODUCTS, team->count, product);
+    if (is_coded) multiply_codes(product, space, job, side);
+    else multiply(FLOAT_PRODUCTS, team->count, product);
 }
 
 static void attend_chunk(Workspace *space, const Job *job, const Head *head, int row_count) {
     const Layout *layout = &job->context->layout;
-    const Chunk *chunk = &space->chunk;
+    Chunk *chunk = &space->chunk;
     Team *team = &space->team;
+    const bool is_coded = chunk->source == CODED_TOKENS;
     bool is_seen[BLOCK_ROWS / MAX_ROWS];
-    for (int is_value = 0; is_value < 2; is_value++) {
-        Product product = {space->panel, .adds = is_value, .upcoming = &team->upcoming};
+    Product products[ROLES];
+    for (int role = 0; role < layout->roles; role++)
+        products[role] = (Product){space->panels[role], .adds = role == VALUES, .upcoming = &team->upcoming};
+    for (int is_value = 0; is_value < 2; is_value++)
         for (int first = 0; first < row_count; first += MAX_ROWS) {
             team->rows = space->rows + first, team->count = (int)min64(row_count - first, MAX_ROWS);
             if (!is_value) is_seen[first / MAX_ROWS] = find_biases(team, chunk, job, head);
             if (!is_seen[first / MAX_ROWS]) continue;
-            multiply_team(&product, space, job, head, &layout->sides[is_value]);
+            if (!is_coded && !products[KEYS].columns) fill_with_floats(products, chunk, head, space->float_tokens);
+            for (const Side *side = layout->sides; side < layout->sides + layout->roles; side++)
+                if (side->is_value == is_value) multiply_team(&products[side->role], space, job, side);
             if (!is_value)
                 weigh_rows(team, chunk, layout, job->attention->softcap,
-                           chunk->source == CODED_TOKENS ? job->kinds[VALUES] : FLOAT_PRODUCTS);
+                           is_coded ? job->kinds[VALUES] : FLOAT_PRODUCTS);
         }
+}
+
+/* The rows are those of one `step`. */
+static void attend_chosen(Workspace *space, const Job *job, const Head *head, int row_count, int64_t split,
+                          int64_t step) {
+    const Array *chosen = &job->attention->chosen;
+    if (!chosen->data) return;
+    const int32_t *columns = (const int32_t *)row_of(chosen, head->sequence, head->head, step);
+    const int32_t *end = columns + chosen->shape[3] * (split + 1) / job->splits;
+    space->spans[0] = (Span){0}, space->team.upcoming = (Upcoming){{0}, space->spans};
+    for (columns += chosen->shape[3] * split / job->splits; columns < end;) {
+        columns = open_chosen_chunk(&space->chunk, head, columns, end, overlap(head->live, space->rows[0].visible));
+        attend_chunk(space, job, head, row_count);
     }
 }
 
@@ -179,7 +208,7 @@ static void attend_split(Workspace *space, const Job *job, const Head *head, int
     const Range added = {max64(head->length, 0), head->length + job->steps};
     const Range own = overlap(overlap(added, head->columns), visible);
     for (int64_t first = own.start + split * FLOAT_CHUNK; first < own.stop; first += job->splits * FLOAT_CHUNK) {
-        open_own_chunk(&space->chunk, job->attention->own, (Range){first, min64(first + FLOAT_CHUNK, own.stop)});
+        open_own_chunk(&space->chunk, head, job->attention->own, (Range){first, min64(first + FLOAT_CHUNK, own.stop)});
         attend_chunk(space, job, head, row_count);
     }
 }
@@ -230,9 +259,10 @@ typedef struct {
 /* Later rows come first: they see more, and the short tasks should be the last. */
 INLINE Block block_of(const Job *job, int64_t index) {
     const int64_t heads = job->context->layout.heads, head = index / job->blocks;
-    const int64_t first = (job->blocks - 1 - index % job->blocks) * job->block_rows;
-    return (Block){head_of(job->context, head / heads, head % heads), first,
-                   (int)min64(job->rows - first, job->block_rows)};
+    const int64_t block = job->blocks - 1 - index % job->blocks, in_band = block % job->band_blocks * job->block_rows;
+    return (Block){head_of(job->context, head / heads, head % heads),
+                   block / job->band_blocks * job->band_rows + in_band,
+                   (int)min64(job->band_rows - in_band, job->block_rows)};
 }
 
 static void run_task(void *argument, int64_t task, int thread) {
@@ -242,7 +272,9 @@ static void run_task(void *argument, int64_t task, int thread) {
     const Side *values = &job->context->layout.sides[VALUES];
     const Block block = block_of(job, task / job->splits);
     for (int r = 0; r < block.row_count; r++) open_row(&space->rows[r], job, &block.head, block.first_row + r);
-    attend_split(space, job, &block.head, block.row_count, task % job->splits);
+    if (job->attention->has_chosen)
+        attend_chosen(space, job, &block.head, block.row_count, task % job->splits, block.first_row / job->group);
+    else attend_split(space, job, &block.head, block.row_count, task % job->splits);
     for (int r = 0; r < block.row_count; r++) {
         const Row *row = &space->rows[r];
         add_coded_output(row->output, row->coded_output, values);
@@ -273,9 +305,10 @@ static void merge_splits(const Job *job, int64_t index) {
     }
 }
 
-static bool attend(const Context *context, const Attention *attention) {
-    const Layout *layout = &context->layout;
+static bool attend(const Context *stored, const Attention *attention) {
     if (!attention->query.data) return true;
+    const Context view = view_for(stored, attention), *context = &view;
+    const Layout *layout = &context->layout;
     Job job = plan_job(context, attention);
     const int64_t blocks = context->batch * layout->heads * job.blocks, tasks = blocks * job.splits;
     job.space_size = lay_out_workspace(NULL, &job);

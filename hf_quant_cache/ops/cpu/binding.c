@@ -20,8 +20,8 @@ static bool check_side(const Layout *layout, const Side *side) {
     REQUIRE(side->rotation > 0 && MAX_ROTATION % side->rotation == 0 && side->width % side->rotation == 0,
             "a rotation must divide both %d and the width", MAX_ROTATION);
     const int64_t tokens = layout->page_tokens, bytes = layout->page_bytes;
-    /* Narrow keys are loaded 16 bytes at a time, which can reach into the values that follow them. */
-    bool fits = lies_within(side->codes_at, tokens * width * bits / 8 + (side->is_value ? 0 : 16), bytes);
+    /* Keys are loaded up to 64 bytes at a time, which can reach into the values that follow them. */
+    bool fits = lies_within(side->codes_at, tokens * width * bits / 8 + (side->is_value ? 0 : 64), bytes);
     if (side->is_dynamic) fits &= lies_within(side->words_at, 4 * tokens, bytes);
     if (layout->centre_size)
         fits &= side->is_dynamic && lies_within(side->centre_at, width * layout->centre_size, bytes) &&
@@ -218,6 +218,16 @@ static bool open_floats(const float **numbers, PyObject *capsule, const char *na
     return tensor;
 }
 
+static bool open_chosen(Attention *attention, PyObject *capsule, const Context *context) {
+    const int64_t shape[] = {context->batch, ANY, attention->query.shape[2], ANY};
+    const Tensor *tensor = open_dense(capsule, "chosen", TYPE_INT, 32, 4, shape, 0);
+    if (!tensor) return false;
+    REQUIRE(tensor->shape[1] == 1 || tensor->shape[1] == context->layout.heads,
+            "axis 1 of chosen must be 1 or match the stored heads");
+    attention->has_chosen = true;
+    return describe(&attention->chosen, tensor, "chosen");
+}
+
 /* A call of attention that has been checked. The caller keeps the table, the length and the shifts alive. */
 typedef struct {
     Context context;
@@ -230,18 +240,21 @@ static PyObject *make_plan(PyObject *module, PyObject *arguments) {
     Context *context = &plan.context;
     Attention *attention = &plan.attention;
     const Side *sides = context->layout.sides;
-    PyObject *query, *output, *lse, *keys, *values, *mask, *sinks, *qk_scale, *v_scale;
+    PyObject *query, *output, *lse, *keys, *values, *mask, *sinks, *qk_scale, *v_scale, *chosen;
     long long causal_window;
-    int are_own;
-    if (!PyArg_ParseTuple(arguments, "O&OOOOOOOOOffLp", open_context, context, &query, &output, &lse, &keys, &values,
-                          &mask, &sinks, &qk_scale, &v_scale, &attention->scale, &attention->softcap, &causal_window,
-                          &are_own) ||
-        !open_array(&attention->query, query, "query", (int64_t[]){context->batch, ANY, ANY, sides[KEYS].width}, false))
+    int are_own, is_latent;
+    if (!PyArg_ParseTuple(arguments, "O&OOOOOOOOOOffLpp", open_context, context, &query, &output, &lse, &keys, &values,
+                          &mask, &sinks, &qk_scale, &v_scale, &chosen, &attention->scale, &attention->softcap,
+                          &causal_window, &are_own, &is_latent))
         return NULL;
+    const int64_t query_shape[] = {context->batch, ANY, ANY, sides[KEYS].width + is_latent * sides[VALUES].width};
+    if (!open_array(&attention->query, query, "query", query_shape, false)) return NULL;
     const int64_t heads = attention->query.shape[1], steps = attention->query.shape[2];
     REQUIRE(heads % context->layout.heads == 0, "the query's heads must be a multiple of the stored heads");
     REQUIRE(causal_window >> 40 == 0, "a causal window must be 0 to 2**40");
-    attention->causal_window = causal_window;
+    attention->causal_window = causal_window, attention->is_latent = is_latent;
+    REQUIRE(chosen == Py_None || !are_own, "chosen tokens must all be stored");
+    if (chosen != Py_None && !open_chosen(attention, chosen, context)) return NULL;
     if (mask != Py_None) {
         if (!open_array(&attention->mask, mask, "mask", (int64_t[]){ANY, ANY, ANY, context->columns}, true))
             return NULL;
@@ -249,7 +262,7 @@ static PyObject *make_plan(PyObject *module, PyObject *arguments) {
             REQUIRE(attention->mask.shape[axis] == 1 || attention->mask.shape[axis] == attention->query.shape[axis],
                     "axis %d of mask must be 1 or match the query", axis);
     }
-    const int64_t output_shape[] = {context->batch, steps, heads, sides[VALUES].width};
+    const int64_t output_shape[] = {context->batch, steps, heads, sides[is_latent ? KEYS : VALUES].width};
     Array *pair = are_own ? attention->own : plan.new_states;
     if (!open_array(&attention->output, output, "output", output_shape, false) ||
         !open_floats((const float **)&attention->lse, lse, "lse", 3, output_shape) ||
@@ -260,6 +273,7 @@ static PyObject *make_plan(PyObject *module, PyObject *arguments) {
         return NULL;
     REQUIRE(!(attention->qk_scales && sides[KEYS].is_dynamic) && !(attention->v_scales && sides[VALUES].is_dynamic),
             "qk_scale and v_scale need static scales");
+    REQUIRE(!is_latent || !(attention->qk_scales || attention->v_scales), "a latent takes no qk_scale or v_scale");
     return capsule_with_copy(&plan, sizeof plan, "plan");
 }
 
@@ -279,7 +293,7 @@ static bool swap_address(void *pointer, PyObject *tensor) {
 
 /* Runs a plan on torch's tensors, which the caller knows to be like the planned ones in all but their addresses. */
 static PyObject *attend(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    enum { FIRST_TENSOR = 2, TENSORS = 14 };
+    enum { FIRST_TENSOR = 2, TENSORS = 15 };
     REQUIRE(count == FIRST_TENSOR + TENSORS, "attend takes a plan, threads and %d tensors", TENSORS);
     const Plan *planned = PyCapsule_GetPointer(arguments[0], "plan");
     if (!planned) return NULL;
@@ -293,7 +307,7 @@ static PyObject *attend(PyObject *module, PyObject *const *arguments, Py_ssize_t
                                &context->recents.data,  &context->marks,       &attention->query.data,
                                &attention->output.data, &attention->lse,       &pair[KEYS].data,
                                &pair[VALUES].data,      &attention->mask.data, &attention->sinks,
-                               &attention->qk_scales,   &attention->v_scales};
+                               &attention->qk_scales,   &attention->v_scales,  &attention->chosen.data};
     for (int i = 0; i < TENSORS; i++)
         if (!swap_address(pointers[i], arguments[FIRST_TENSOR + i])) return NULL;
     bool succeeded;
@@ -319,7 +333,7 @@ static PyMethodDef methods[] = {
     {"write", write_states, METH_VARARGS, "write(context, keys, values)"},
     {"scatter", scatter_states, METH_VARARGS, "scatter(store, slots, keys, values)"},
     {"read", read_states, METH_VARARGS, "read(context, keys, values)"},
-    {"plan", make_plan, METH_VARARGS, "plan(context, *tensors, scale, softcap, causal_window, are_own)"},
+    {"plan", make_plan, METH_VARARGS, "plan(context, *tensors, scale, softcap, causal_window, are_own, is_latent)"},
     {"attend", (PyCFunction)(void (*)(void))attend, METH_FASTCALL, "attend(plan, threads, *memory, *tensors)"},
     {"use_build", use_build, METH_VARARGS, "Run the build of that name, or with None the fastest. For tests."},
     {"build_name", build_name, METH_NOARGS, "The instruction set in use."},

@@ -1,8 +1,10 @@
-/* A chunk is as many tokens as attention takes at a time: stored codes, the exact tokens, or a step's own. */
+/* A chunk is as many tokens as attention takes at a time: stored codes, the exact tokens, a step's own, or some
+ * of those that an index has chosen. */
 #ifndef HQC_CHUNKS_H
 #define HQC_CHUNKS_H
 
 #include "code_panels.h"
+#include "decode.h"
 #include "rotation.h"
 
 /* The widest vectors are through a chunk so soon that a longer one saves them about a tenth. */
@@ -10,7 +12,7 @@ enum { CHUNK = LANES == 16 ? 256 : 128, FLOAT_CHUNK = 64 };
 enum { CHUNK_TILES = CHUNK / TILE, MAX_SPANS = 2 * CHUNK_TILES + 1 };
 _Static_assert((int64_t)LARGEST_SHORT * 255 * CHUNK <= INT32_MAX, "A sum over a chunk's values must fit 32 bits.");
 
-typedef enum { CODED_TOKENS, EXACT_TOKENS, OWN_TOKENS } Source;
+typedef enum { CODED_TOKENS, EXACT_TOKENS, OWN_TOKENS, CHOSEN_TOKENS } Source;
 
 /* Consecutive positions, from token `at` of the chunk on. */
 typedef struct {
@@ -23,11 +25,12 @@ typedef struct {
     float scales[CHUNK], zeros[CHUNK];
     int32_t is_centred[CHUNK];
     const uint8_t *tiles[CHUNK_TILES];
-    float *centres; /* [pages, padded width] */
+    float *centres;   /* [pages, padded width] */
+    uint8_t *flipped; /* Room for the tiles, if they are stored as the other kind of side. */
 } __attribute__((aligned(CACHE_LINE))) ChunkSide;
 
 typedef struct {
-    ChunkSide sides[2];
+    ChunkSide sides[ROLES];
     float dead[CHUNK]; /* Minus infinity for a token that takes no part, else 0. */
     bool has_dead;
     Source source;
@@ -35,7 +38,10 @@ typedef struct {
     Run runs[2];
     int pages, page_stops[CHUNK_TILES]; /* Tokens up to each stop share a centre. */
     bool has_centres;
-    const int16_t *exact_rows[FIRST_TOKENS + RECENT_TOKENS];
+    int tokens;                             /* Of a chunk of floats, before it was made whole. */
+    const int16_t *exact_rows[FLOAT_CHUNK]; /* NULL for a chosen token that has only its codes... */
+    const uint8_t *records[FLOAT_CHUNK];    /* ...which are here. */
+    int64_t positions[FLOAT_CHUNK];         /* Of chosen tokens, which have no runs. */
     const Array *own;
 } Chunk;
 
@@ -65,13 +71,13 @@ static void find_tiles(Tiles *tiles, const Head *head, int64_t first, int64_t st
 static void kill_tokens(Chunk *chunk, int64_t start, int64_t stop) {
     for (int64_t i = max64(start, 0); i < min64(stop, chunk->count); i++) {
         chunk->dead[i] = -INFINITY, chunk->has_dead = true;
-        for (ChunkSide *side = chunk->sides; side < chunk->sides + 2; side++)
+        for (ChunkSide *side = chunk->sides; side < chunk->sides + ROLES; side++)
             side->scales[i] = side->zeros[i] = 0, side->is_centred[i] = 0;
     }
 }
 
 INLINE void begin_chunk(Chunk *chunk, Source source, int64_t tokens) {
-    chunk->source = source, chunk->count = whole_count(tokens);
+    chunk->source = source, chunk->tokens = (int)tokens, chunk->count = whole_count(tokens);
     chunk->pages = 1, chunk->page_stops[0] = chunk->count;
     chunk->runs[1] = (Run){0};
     if (chunk->has_dead) memset(chunk->dead, 0, sizeof chunk->dead);
@@ -90,11 +96,14 @@ static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles,
         const uint8_t *record = tiles->records[t];
         const bool starts_page = t == 0 || (chunk->has_centres && tiles->slots[t] == 0);
         chunk->pages += starts_page, chunk->page_stops[chunk->pages - 1] = (t + 1) * TILE;
-        for (int is_value = 0; is_value < 2; is_value++) {
-            const Side *side = &layout->sides[is_value];
-            ChunkSide *target = &chunk->sides[is_value];
+        for (const Side *side = layout->sides; side < layout->sides + layout->roles; side++) {
+            ChunkSide *target = &chunk->sides[side->role];
             fetch(upcoming, 2);
             target->tiles[t] = record ? record + tile_offset(side, tiles->slots[t]) : EMPTY_TILE;
+            if (record && side->stored_as != side->is_value) {
+                flip_tile(target->flipped + t * tile_bytes(side), target->tiles[t], side);
+                target->tiles[t] = target->flipped + t * tile_bytes(side);
+            }
             if (record)
                 load_tile_scales(target->scales + t * TILE, target->zeros + t * TILE, target->is_centred + t * TILE,
                                  record, tiles->slots[t], head, side);
@@ -110,8 +119,14 @@ static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles,
     kill_tokens(chunk, head->firsts.start - first, head->firsts.stop - first);
 }
 
-INLINE void set_plain_token(ChunkSide *side, int token, float scale) {
-    side->scales[token] = scale, side->zeros[token] = 0, side->is_centred[token] = 0;
+/* A token of floats: an `exact` one, or with NULL one that needs no scale. */
+INLINE void set_plain_token(Chunk *chunk, int token, const int16_t *exact, const Layout *layout) {
+    chunk->exact_rows[token] = exact;
+    for (int role = 0; role < layout->roles; role++) {
+        ChunkSide *side = &chunk->sides[role];
+        side->scales[token] = exact ? exact_scale(exact, &layout->sides[role]) : 1;
+        side->zeros[token] = 0, side->is_centred[token] = 0;
+    }
 }
 
 static void open_exact_chunk(Chunk *chunk, const Head *head, Range wanted) {
@@ -123,63 +138,83 @@ static void open_exact_chunk(Chunk *chunk, const Head *head, Range wanted) {
     bool has_page = false;
     for (const Run *run = chunk->runs; run < chunk->runs + 2; run++)
         for (int64_t position = run->positions.start; position < run->positions.stop; position++, token++) {
-            const int16_t *exact = chunk->exact_rows[token] = exact_row(head, position);
-            for (int is_value = 0; is_value < 2; is_value++)
-                set_plain_token(&chunk->sides[is_value], token,
-                                exact_scale(exact, &head->context->layout.sides[is_value]));
+            set_plain_token(chunk, token, exact_row(head, position), &head->context->layout);
             if (token == run->at || position % TILE == 0) has_page = record_of(head, position);
             if (!has_page) kill_tokens(chunk, token, token + 1);
         }
     kill_tokens(chunk, token, CHUNK);
 }
 
-static void open_own_chunk(Chunk *chunk, const Array own[2], Range positions) {
+static void open_own_chunk(Chunk *chunk, const Head *head, const Array own[2], Range positions) {
     begin_chunk(chunk, OWN_TOKENS, size_of(positions));
     chunk->runs[0] = (Run){positions, 0}, chunk->own = own;
-    for (int token = 0; token < chunk->count; token++)
-        for (int is_value = 0; is_value < 2; is_value++) set_plain_token(&chunk->sides[is_value], token, 1);
-    kill_tokens(chunk, size_of(positions), CHUNK);
+    for (int token = 0; token < chunk->tokens; token++) set_plain_token(chunk, token, NULL, &head->context->layout);
+    kill_tokens(chunk, chunk->tokens, CHUNK);
+}
+
+/* Takes a chunk of `wanted` positions from the chosen `columns`, and returns where it stopped. Each token may have a
+ * centre of its own, whose products would cost as much again as those of its codes, so it is decoded to floats. */
+static const int32_t *open_chosen_chunk(Chunk *chunk, const Head *head, const int32_t *columns, const int32_t *end,
+                                        Range wanted) {
+    int token = 0;
+    for (; columns < end && token < FLOAT_CHUNK; columns++) {
+        const int64_t position = head->columns.start + *columns;
+        if (!contains(wanted, position) || !(chunk->records[token] = record_of(head, position))) continue;
+        chunk->positions[token] = position;
+        set_plain_token(chunk, token++, exact_row(head, position), &head->context->layout);
+    }
+    begin_chunk(chunk, CHOSEN_TOKENS, token);
+    kill_tokens(chunk, token, CHUNK);
+    return columns;
 }
 
 /* Fills the panel with the product's columns of one side of a chunk of codes. */
-static void fill_with_codes(Product *product, uint32_t *panel, const Chunk *chunk, const Side *side) {
+static void fill_with_codes(Product *product, const Chunk *chunk, const Side *side) {
     product->steps = (side->is_value ? chunk->count : side->padded_width) / 4 * steps_per_word(side->exponent_bits);
-    unpack_tiles(product, panel, chunk->sides[side->is_value].tiles, chunk->count / TILE, side);
+    unpack_tiles(product, product->panel, chunk->sides[side->role].tiles, chunk->count / TILE, side);
     /* Only e5m2 has codes that do not read as finite, and a weight of 0 does not hide those. */
     if (side->is_value && side->exponent_bits == 5 && chunk->has_dead)
         for (int token = 0; token < chunk->count; token++)
-            if (chunk->dead[token]) clear_fp8_values(panel, token, product->steps, product->columns);
+            if (chunk->dead[token]) clear_fp8_values(product->panel, token, product->steps, product->columns);
 }
 
-/* Fills the panel with all of one side of any other chunk. `rows` has room for `LANES` tokens. */
-static void fill_with_floats(Product *product, uint32_t *panel, const Chunk *chunk, const Head *head, const Side *side,
-                             float *rows) {
-    const int width = side->padded_width;
-    const int tokens = (int)round_up(size_of(chunk->runs[0].positions) + size_of(chunk->runs[1].positions), LANES);
-    product->steps = side->is_value ? tokens : width;
-    for (int first = 0; first < (side->is_value ? tokens : chunk->count); first += LANES) {
-        for (int token = first; token < first + LANES; token++) {
-            float *row = rows + (token - first) * width;
-            if (chunk->dead[token]) {
-                memset(row, 0, width * sizeof(float));
-            } else if (chunk->source == EXACT_TOKENS) {
-                load_exact(row, chunk->exact_rows[token], side, 1);
-            } else {
-                const Array *own = &chunk->own[side->is_value];
-                const int64_t step = chunk->runs[0].positions.start + token - head->length;
-                load_rotated(row, row_of(own, head->sequence, head->head, step), own->element, head->context, side,
-                             head->head);
-            }
-        }
-        if (side->is_value) place_float_values(panel, first, tokens, rows, width);
-        else place_float_keys(panel, first, rows, width);
+static void load_float_token(float *row, Chunk *chunk, int token, const Head *head, const Side *side) {
+    if (chunk->dead[token]) {
+        memset(row, 0, side->padded_width * sizeof(float));
+    } else if (chunk->exact_rows[token]) {
+        load_exact(row, chunk->exact_rows[token], side, 1);
+    } else if (chunk->source == CHOSEN_TOKENS) {
+        const int slot = (int)(chunk->positions[token] % head->context->layout.page_tokens);
+        chunk->sides[side->role].scales[token] = decode_token(row, chunk->records[token], slot, head, side);
+    } else {
+        const Array *own = &chunk->own[side->stored_as];
+        const int64_t step = chunk->runs[0].positions.start + token - head->length;
+        load_rotated(row, row_of(own, head->sequence, head->head, step), own->element, head->context, side, head->head);
     }
+}
+
+/* Fills the panels with all of any other chunk. `rows` has room for `LANES` tokens. */
+static void fill_with_floats(Product products[ROLES], Chunk *chunk, const Head *head, float *rows) {
+    const Layout *layout = &head->context->layout;
+    const int tokens = (int)round_up(chunk->tokens, LANES);
+    for (int first = 0; first < chunk->count; first += LANES)
+        for (const Side *side = layout->sides; side < layout->sides + layout->roles; side++) {
+            Product *product = &products[side->role];
+            const int width = side->padded_width;
+            product->columns = side->is_value ? width : chunk->count, product->steps = side->is_value ? tokens : width;
+            if (side->is_value && first >= tokens) continue;
+            const bool is_loaded = side->is_value && side->stored_as == KEYS;
+            for (int i = 0; !is_loaded && i < LANES; i++)
+                load_float_token(rows + i * width, chunk, first + i, head, side);
+            if (side->is_value) place_float_values(product->panel, first, tokens, rows, width);
+            else place_float_keys(product->panel, first, rows, width);
+        }
 }
 
 /* Lists the memory of some tiles in up to `MAX_SPANS` spans, in the order of need: scales and centres come first. */
 static void list_spans(Span *span, const Tiles *tiles, const Layout *layout) {
-    const Side *keys = &layout->sides[KEYS], *values = &layout->sides[VALUES];
-    const int codes_stop = tile_offset(values, layout->page_tokens);
+    const Side *stored[] = {&layout->sides[KEYS], &layout->sides[layout->roles - 1]};
+    const int codes_stop = tile_offset(stored[VALUES], layout->page_tokens);
     for (int are_codes = 0; are_codes < 2; are_codes++)
         for (int t = 0; t < tiles->count; t++) {
             const uintptr_t record = (uintptr_t)tiles->records[t];
@@ -189,10 +224,12 @@ static void list_spans(Span *span, const Tiles *tiles, const Layout *layout) {
                 *span++ = are_codes ? (Span){record, record + codes_stop}
                                     : (Span){record + codes_stop, record + layout->page_bytes};
             else
-                for (const Side *side = keys; side <= values; side++)
+                for (int is_value = 0; is_value < 2; is_value++) {
+                    const Side *side = stored[is_value];
                     if (are_codes) *span++ = (Span){record + tile_offset(side, slot), record + tile_offset(side, stop)};
                     else if (side->is_dynamic)
                         *span++ = (Span){record + side->words_at + 4 * slot, record + side->words_at + 4 * stop};
+                }
         }
     *span = (Span){0};
 }

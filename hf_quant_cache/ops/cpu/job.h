@@ -7,12 +7,28 @@
 enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_TOKENS = 512, TASKS_PER_THREAD = 4, BYTE_PRODUCT_TOKENS = 1024 };
 enum { PARALLEL_SCORES = 4096 }; /* Fewer do not pay for waking a thread. */
 
+/* Attention's view of the sides. A latent is stored once, as keys, and shows as the values too. The rotary part of its
+ * key is stored as values, and shows as more keys. */
+static Context view_for(const Context *stored, const Attention *attention) {
+    static const int SHOWN[2][ROLES] = {{KEYS, VALUES}, {KEYS, KEYS, VALUES}};
+    Context view = *stored;
+    view.layout.roles = 2 + attention->is_latent;
+    for (int role = 0; role < view.layout.roles; role++) {
+        Side *side = &view.layout.sides[role];
+        *side = stored->layout.sides[SHOWN[attention->is_latent][role]];
+        side->role = role, side->stored_as = side->is_value, side->is_value = role == VALUES;
+    }
+    return view;
+}
+
 /* Row `r` of a KV head is step `r / group` of the `r % group`-th query head in its group. */
 typedef struct {
     const Context *context;
     const Attention *attention;
-    Products kinds[2]; /* For the codes of each side. */
+    Products kinds[ROLES]; /* For the codes of each side. */
     int64_t group, steps, rows, block_rows, blocks, splits, beat_bytes;
+    int64_t band_rows,
+        band_blocks; /* A block lies within one band: the rows that have the same tokens to choose from. */
     int threads;
     char *spaces; /* A workspace of `space_size` bytes for each thread. */
     size_t space_size;
@@ -43,19 +59,22 @@ static int64_t bytes_per_beat(const Job *job) {
     const Layout *layout = &job->context->layout;
     int64_t beats = 4 * CHUNK_TILES + (8 + 3 * min64(job->rows, MAX_ROWS)) * SOFTMAX_BEATS * CHUNK / LANES /
                                           4; /* Opening it, and the softmax. */
-    for (int is_value = 0; is_value < 2; is_value++)
-        beats += CHUNK * layout->sides[is_value].padded_width / (job->kinds[is_value] == BYTE_PRODUCTS ? 128 : 64);
+    for (int role = 0; role < layout->roles; role++)
+        beats += CHUNK * layout->sides[role].padded_width / (job->kinds[role] == BYTE_PRODUCTS ? 128 : 64);
     return min64((int64_t)layout->page_bytes * CHUNK / layout->page_tokens / beats + 2, CACHE_LINE);
 }
 
 static Job plan_job(const Context *context, const Attention *attention) {
     const Layout *layout = &context->layout;
     Job job = {context, attention, .group = attention->query.shape[1] / layout->heads, attention->query.shape[2]};
-    job.rows = job.group * job.steps, job.blocks = (job.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
-    job.block_rows = min64(round_up((job.rows + job.blocks - 1) / job.blocks, MAX_ROWS), job.rows);
-    const int64_t longest = longest_of(context);
-    for (int is_value = 0; is_value < 2; is_value++)
-        job.kinds[is_value] = products_for(&layout->sides[is_value], context, longest);
+    job.rows = job.group * job.steps, job.band_rows = attention->has_chosen ? job.group : job.rows;
+    const int64_t most_rows = layout->sides[VALUES].padded_width > MAX_WIDTH / 2 ? BLOCK_ROWS / 2 : BLOCK_ROWS;
+    job.band_blocks = (job.band_rows + most_rows - 1) / most_rows,
+    job.blocks = job.rows / job.band_rows * job.band_blocks;
+    job.block_rows = min64(round_up((job.band_rows + job.band_blocks - 1) / job.band_blocks, MAX_ROWS), job.band_rows);
+    const int64_t longest = attention->has_chosen ? attention->chosen.shape[3] : longest_of(context);
+    for (int role = 0; role < layout->roles; role++)
+        job.kinds[role] = products_for(&layout->sides[role], context, longest);
     job.beat_bytes = bytes_per_beat(&job);
     const int64_t heads = context->batch * layout->heads, blocks = heads * job.blocks;
     const int threads = (double)heads * job.rows * (longest + job.steps) > PARALLEL_SCORES ? context->threads : 1;

@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 enum { TILE = 16, MAX_WIDTH = 512, MAX_ROTATION = 64, MAX_CENTRED_PAGE = 64, FIRST_TOKENS = 4, RECENT_TOKENS = 20 };
-enum { KEYS, VALUES };
+enum { KEYS, VALUES, ROTARY, ROLES }; /* Pages have the first two sides. See `view_for` for the third. */
 
 typedef enum { ELEMENT_F32, ELEMENT_BF16, ELEMENT_F16, ELEMENT_BOOL } Element;
 
@@ -25,10 +25,12 @@ typedef struct {
     float lowest, highest, span;
     int width, padded_width, rotation, is_dynamic, is_balanced, is_value;
     int codes_at, words_at, centre_at, centre_scale_at, exact_at, exact_scale_at, constants_at;
+    int role, stored_as; /* In attention's view: its index among the sides, and that of the side that it shows. */
 } Side;
 
 typedef struct {
-    Side sides[2];
+    Side sides[ROLES];
+    int roles; /* How many sides attention's view has. */
     int heads, page_tokens, page_bytes, exact_width;
     int centre_size; /* Bytes for each channel of a centre; 0 without centres and exact tokens. */
 } Layout;
@@ -54,14 +56,16 @@ typedef struct {
 } Context;
 
 typedef struct {
-    Array query;                               /* [batch, heads, steps, key width] */
+    Array query;                               /* [batch, heads, steps, key width (latent: + value width)] */
     Array mask;                                /* [batch | 1, heads | 1, steps | 1, columns] */
     Array own[2];                              /* [batch, KV heads, steps, width] */
-    Array output;                              /* [batch, steps, heads, value width] */
+    Array output;                              /* [batch, steps, heads, value width (latent: key width)] */
+    Array chosen;                              /* int32 [batch, 1 | KV heads, steps, count] */
     float *lse;                                /* Contiguous [batch, steps, heads], or NULL. */
     const float *sinks, *qk_scales, *v_scales; /* Each [heads], or NULL. */
     float scale, softcap;
     int64_t causal_window;
+    bool is_latent, has_chosen;
 } Attention;
 
 /* One build of the kernels for one instruction set. Those that return false are out of memory, and changed nothing. */

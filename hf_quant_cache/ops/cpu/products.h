@@ -69,7 +69,7 @@ INLINE void store_weights(const Products kind, void *weights, int index, Floats 
 }
 
 typedef struct {
-    const uint32_t *panel;
+    uint32_t *panel;
     int first_column, columns, steps; /* The panel holds these columns. */
     const void *weights[MAX_ROWS];
     /* Row `r` times column `n`, times `units[r]`, plus `offsets[r]`, goes to `targets[r][n]` or is added to it. */

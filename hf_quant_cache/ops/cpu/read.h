@@ -2,90 +2,10 @@
 #ifndef HQC_READ_H
 #define HQC_READ_H
 
+#include "decode.h"
 #include "rotation.h"
 
 enum { READ_BLOCK = 64, PARALLEL_BLOCKS = 8 }; /* Tokens in a task, and tasks that pay for waking a thread. */
-
-/* [lines, TILE] to [TILE, stride]. Four perfect shuffles transpose 16 x 16 bytes, and compilers vectorise them. */
-static void transpose_tile(uint8_t *restrict rows, int stride, const uint8_t *restrict tile, int lines) {
-    enum { HALF = TILE * TILE / 2 };
-    for (int line = 0; line < lines; line += TILE) {
-        uint8_t a[2 * HALF], b[2 * HALF];
-        const uint8_t *square = tile + line * TILE;
-        if (lines - line < TILE) square = memcpy(memset(b, 0, sizeof b), square, (lines - line) * TILE);
-        for (int i = 0; i < HALF; i++) a[2 * i] = square[i], a[2 * i + 1] = square[HALF + i];
-        for (int i = 0; i < HALF; i++) b[2 * i] = a[i], b[2 * i + 1] = a[HALF + i];
-        for (int i = 0; i < HALF; i++) a[2 * i] = b[i], a[2 * i + 1] = b[HALF + i];
-        for (int i = 0; i < HALF; i++) b[2 * i] = a[i], b[2 * i + 1] = a[HALF + i];
-        for (int slot = 0; slot < TILE; slot++) memcpy(rows + slot * stride + line, b + slot * TILE, TILE);
-    }
-}
-
-/* The fields of a vector of channels, from a token's line of a plane of 4, 2 or 1 bits. */
-INLINE Words load_fields(const uint8_t *line, int channel, const int bits) {
-    const uint8_t *words = line + channel * bits / 32 * 4;
-    Words packed = splat_word(LOAD(uint32_t, words));
-    if (LANES * bits > 32)
-        packed = (Words)choose(LANE_INDEX * bits < 32, (Floats)packed, (Floats)splat_word(LOAD(uint32_t, words + 4)));
-    return packed >> (LANE_INDEX + channel) * bits % 32 & ((1 << bits) - 1);
-}
-
-/* Where token 0 has its line in each plane, and how far apart the tokens' lines are. */
-typedef struct {
-    const uint8_t *main, *low;
-    int main_stride, low_stride;
-} Lines;
-
-INLINE Floats load_levels(Lines lines, int channel, const Side *side, const int bits, const int exponent_bits) {
-    if (exponent_bits) {
-        const Shorts codes = (Shorts)((UnsignedShorts)widen_bytes(lines.main + channel / (2 * LANES) * 2 * LANES) << 8);
-        return from_half(half_of(fp8_as_halves(codes, exponent_bits), channel / LANES % 2)) * half_to_code_factor(side);
-    }
-    if (bits == 8) return CONVERT(load_bytes(lines.main + channel), Floats);
-    const Words levels = bits > 1 ? load_fields(lines.main, channel, main_bits(bits)) : (Words){0};
-    return CONVERT((Ints)(bits & 1 ? levels + levels + load_fields(lines.low, channel, 1) : levels), Floats);
-}
-
-/* A tile's scales and zero points, and each token's centre. */
-typedef struct {
-    float scales[TILE], zeros[TILE];
-    int32_t is_centred[TILE];
-    const float *centre;
-} TileScales;
-
-static const float NO_CENTRE[MAX_WIDTH];
-
-INLINE void decode_tile_of(float *restrict row, Lines lines, const Side *restrict side, const TileScales *restrict tile,
-                           const int bits, const int exponent_bits) {
-    const int width = side->padded_width, block = bits == 8 && LANES < 16 ? 16 : 32;
-    for (int slot = 0; slot < TILE; slot++, lines.main += lines.main_stride, lines.low += lines.low_stride) {
-        const float *centre = tile->centre && tile->is_centred[slot] ? tile->centre : NO_CENTRE;
-        const Floats scale = splat(tile->scales[slot]), zero = splat(tile->zeros[slot]);
-        for (size_t at = 0; at < (size_t)width; at += block, row += block) {
-            const Lines part = {lines.main + at * main_bits(bits) / 8, lines.low + at / 8};
-            FOR_UNROLLED (int i = 0; i < block; i += LANES)
-                STORE(row + i,
-                      (load_levels(part, i, side, bits, exponent_bits) - zero) * scale + LOAD(Floats, centre + at + i));
-        }
-    }
-}
-
-/* Fills `rows` [TILE, padded width]. */
-static void decode_tile(float *rows, const uint8_t *codes, const Side *side, const TileScales *tile) {
-    const int width = side->padded_width, main_bytes = width * main_bits(side->bits) / 8;
-    uint8_t transposed[TILE * MAX_WIDTH];
-    Lines lines = {codes, codes + (side->bits & 1) * TILE * main_bytes, main_bytes, (side->bits & 1) * width / 8};
-    if (side->is_value) {
-        transpose_tile(transposed, width, codes, width * side->bits / 8);
-        lines = (Lines){transposed, transposed + (side->bits & 1) * main_bytes, width, (side->bits & 1) * width};
-    }
-    if (side->exponent_bits == 4) return decode_tile_of(rows, lines, side, tile, 8, 4);
-    if (side->exponent_bits == 5) return decode_tile_of(rows, lines, side, tile, 8, 5);
-#define DECODE(BITS) \
-    if (side->bits == BITS) decode_tile_of(rows, lines, side, tile, BITS, 0);
-    FOR_EACH_BIT_WIDTH(DECODE)
-#undef DECODE
-}
 
 /* With static scales each step is rounded to the model's dtype, as in compressed-tensors. */
 static void scale_static(float *rows, int count, float scale, Element element) {

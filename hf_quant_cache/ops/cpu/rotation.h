@@ -63,9 +63,9 @@ static void load_rotated(float *restrict row, const char *states, Element elemen
 }
 
 /* The query then has the same products with rotated keys as it had with plain ones. */
-static void rotate_query(float *row, const Context *context, int64_t head) {
-    unbalance(row, context, &context->layout.sides[KEYS], head);
-    turn(row, &context->layout.sides[KEYS], true, 1);
+static void rotate_query(float *row, const Context *context, const Side *side, int64_t head) {
+    unbalance(row, context, side, head);
+    turn(row, side, true, 1);
 }
 
 static void unrotate(float *row, const Context *context, const Side *side, int64_t head) {

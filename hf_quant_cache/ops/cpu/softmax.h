@@ -8,14 +8,19 @@
 static const float LOG2_E = 1.4426950409f;
 enum { SOFTMAX_BEATS = LANES / 4 }; /* Of one stage, for a vector of each row. */
 
+/* The part of a query that goes with one side. */
+typedef struct {
+    float *floats; /* Rotated and scaled. */
+    void *coded;
+    float unit, sum; /* Of `coded`. */
+} Query;
+
 typedef struct {
     float max, sum;
     /* Not yet divided by `sum`. What came from codes is apart, in the panel's order of channels. */
     float *output, *coded_output;
-    float *query; /* Rotated and scaled. */
-    void *coded_query;
-    float query_unit, query_sum; /* Of `coded_query`. */
-    Range visible;               /* What a causal window leaves. */
+    Query queries[ROLES]; /* The values have none. */
+    Range visible;        /* What a causal window leaves. */
     const char *mask;
     /* For the current chunk's values. */
     void *weights;
@@ -27,15 +32,27 @@ INLINE const float *hide_all(float *bias, const Chunk *chunk) {
     return bias;
 }
 
+static void load_chosen_mask(float *bias, const Row *row, const Chunk *chunk, Element mask_element, int64_t origin) {
+    char elements[FLOAT_CHUNK * sizeof(float)];
+    const int size = element_size(mask_element);
+    for (int token = 0; token < chunk->tokens; token++)
+        memcpy(elements + token * size, row->mask + (chunk->positions[token] - origin) * size, size);
+    load_row(bias, elements, mask_element, chunk->tokens);
+}
+
 /* What to add to a row's scores for a chunk: NULL for nothing, else `bias` or the chunk's `dead`. */
 static const float *find_bias(float *bias, bool *sees_any, const Row *row, const Chunk *chunk, Element mask_element,
                               int64_t origin) {
     const Range first = chunk->runs[0].positions, second = chunk->runs[1].positions;
-    const int64_t seen = size_of(overlap(first, row->visible)) + size_of(overlap(second, row->visible));
+    const bool is_chosen = chunk->source == CHOSEN_TOKENS; /* Then the causal window has been applied. */
+    const int64_t all = is_chosen ? chunk->tokens : size_of(first) + size_of(second);
+    const int64_t seen =
+        is_chosen ? all : size_of(overlap(first, row->visible)) + size_of(overlap(second, row->visible));
     *sees_any = seen > 0;
-    if (!seen || (!row->mask && seen == size_of(first) + size_of(second))) return chunk->has_dead ? chunk->dead : NULL;
+    if (!seen || (!row->mask && seen == all)) return chunk->has_dead ? chunk->dead : NULL;
     if (seen < chunk->count) hide_all(bias, chunk);
-    for (const Run *run = chunk->runs; run < chunk->runs + 2; run++) {
+    if (is_chosen) load_chosen_mask(bias, row, chunk, mask_element, origin);
+    for (const Run *run = chunk->runs; !is_chosen && run < chunk->runs + 2; run++) {
         const Range part = overlap(run->positions, row->visible);
         if (!size_of(part)) continue;
         float *target = bias + run->at + (part.start - run->positions.start);
@@ -94,7 +111,7 @@ INLINE void scale_row(float *row, float factor, int width) {
 /* A few rows, and their numbers for one chunk. They go through each stage together, which shares its loads and its
  * sums across lanes. */
 typedef struct {
-    float scores[MAX_ROWS][CHUNK], biases[MAX_ROWS][CHUNK];
+    float scores[MAX_ROWS][CHUNK], rotary_scores[MAX_ROWS][CHUNK], biases[MAX_ROWS][CHUNK];
     const float *bias_of[MAX_ROWS]; /* NULL where there is none. */
     bool is_biased;
     Row *rows;
@@ -102,18 +119,21 @@ typedef struct {
     Upcoming upcoming;
 } __attribute__((aligned(CACHE_LINE))) Team;
 
-/* Turns products with the keys into scores, and returns each row's greatest. */
-INLINE Floats finish_scores(const int count, Team *restrict team, const Chunk *chunk, int width) {
-    const ChunkSide *keys = &chunk->sides[KEYS];
+INLINE float *scores_of(Team *team, int role, int r) { return role == KEYS ? team->scores[r] : team->rotary_scores[r]; }
+
+/* Turns products with a side into scores, and returns each row's greatest. The rotary part's are added to the keys'. */
+INLINE Floats finish_scores(const int count, Team *restrict team, const Chunk *chunk, const int role, int width) {
+    const ChunkSide *keys = &chunk->sides[role];
     Floats most[MAX_ROWS], minus_sums[MAX_ROWS];
     FOR_UNROLLED (int r = 0; r < MAX_ROWS; r++) most[r] = splat(-INFINITY);
-    FOR_UNROLLED (int r = 0; r < count; r++) minus_sums[r] = splat(-team->rows[r].query_sum);
+    FOR_UNROLLED (int r = 0; r < count; r++) minus_sums[r] = splat(-team->rows[r].queries[role].sum);
     for (int page = 0, i = 0; page < chunk->pages; page++) {
         Floats centre_scores[MAX_ROWS] = {{0}};
         for (int channel = 0; chunk->has_centres && channel < width; channel += LANES) {
             const Floats centre = LOAD(Floats, keys->centres + page * width + channel);
             FOR_UNROLLED (int r = 0; r < count; r++)
-                centre_scores[r] = multiply_add(centre, LOAD(Floats, team->rows[r].query + channel), centre_scores[r]);
+                centre_scores[r] =
+                    multiply_add(centre, LOAD(Floats, team->rows[r].queries[role].floats + channel), centre_scores[r]);
         }
         const Floats sums = reduce_rows(SUM, centre_scores);
         for (const int stop = chunk->page_stops[page]; i < stop; i += LANES) {
@@ -121,8 +141,9 @@ INLINE Floats finish_scores(const int count, Team *restrict team, const Chunk *c
             fetch(&team->upcoming, SOFTMAX_BEATS);
             const Ints is_centred = LOAD(Ints, keys->is_centred + i);
             FOR_UNROLLED (int r = 0; r < count; r++) {
-                Floats x = multiply_add(zeros, minus_sums[r], LOAD(Floats, team->scores[r] + i));
+                Floats x = multiply_add(zeros, minus_sums[r], LOAD(Floats, scores_of(team, role, r) + i));
                 x = multiply_add(x, scales, keep(is_centred, splat(sums[r])));
+                if (role == ROTARY) x += LOAD(Floats, team->scores[r] + i);
                 STORE(team->scores[r] + i, x);
                 most[r] = greater(x, most[r]);
             }
@@ -238,14 +259,15 @@ INLINE Floats store_row_as(const Products kind, void *restrict weights, const fl
     return (sums[0] + sums[1]) * unit;
 }
 
-/* Sets `coded_query` from `query`. */
-static void round_query(Row *row, Products kind, const Side *keys) {
+/* Sets `coded` from `floats`. */
+static void round_query(Query *query, Products kind, const Side *keys) {
     const int width = keys->padded_width;
     float ordered[MAX_WIDTH];
 #define REORDER(BITS) \
     if (keys->bits == BITS) \
         for (int at = 0; at < width; at += 16) \
-            FOR_UNROLLED (int i = 0; i < 16; i++) ordered[at + i] = row->query[at + channel_at(i, 4, fields_of(BITS))];
+            FOR_UNROLLED (int i = 0; i < 16; i++) \
+                ordered[at + i] = query->floats[at + channel_at(i, 4, fields_of(BITS))];
     FOR_EACH_BIT_WIDTH(REORDER)
 #undef REORDER
     Floats largest = splat(0), positive = splat(0), negative = splat(0);
@@ -256,8 +278,8 @@ static void round_query(Row *row, Products kind, const Side *keys) {
     }
     const Floats bounds = reduce_rows(
         LARGEST_MAGNITUDE, (Floats[MAX_ROWS]){largest, greater(narrow_totals(positive), narrow_totals(negative))});
-    row->query_unit = weight_units(kind, keys->bits, width, bounds, splat(bounds[1]))[0];
-    row->query_sum = lane_sum(store_row_as(kind, row->coded_query, ordered, NULL, width, row->query_unit, NULL));
+    query->unit = weight_units(kind, keys->bits, width, bounds, splat(bounds[1]))[0];
+    query->sum = lane_sum(store_row_as(kind, query->coded, ordered, NULL, width, query->unit, NULL));
 }
 
 /* From the team's products with a chunk's keys to its rows' `weights`. */
@@ -265,7 +287,11 @@ static void weigh_rows(Team *team, const Chunk *chunk, const Layout *layout, flo
     const Side *values = &layout->sides[VALUES];
     Floats most = {0}, units = {0}, sums[MAX_ROWS] = {{0}}, zero_terms[MAX_ROWS] = {{0}};
 #define FINISH(COUNT) \
-    if (team->count == COUNT) most = finish_scores(COUNT, team, chunk, layout->sides[KEYS].padded_width);
+    if (team->count == COUNT) { \
+        most = finish_scores(COUNT, team, chunk, KEYS, layout->sides[KEYS].padded_width); \
+        if (layout->roles > ROTARY) \
+            most = finish_scores(COUNT, team, chunk, ROTARY, layout->sides[ROTARY].padded_width); \
+    }
     FOR_EACH_ROW_COUNT(FINISH)
 #undef FINISH
     if (softcap != 0 || team->is_biased) most = adjust_scores(team, chunk->count, softcap);

@@ -112,6 +112,21 @@ INLINE void transpose_words(Words x[4]) {
     x[2] = SHUFFLE(b, d, LOW_PAIRS), x[3] = SHUFFLE(b, d, HIGH_PAIRS);
 }
 
+/* Transposes the pieces of 16 bytes of as many vectors as one has pieces. */
+#define EVEN_PIECES(i) ((i) + (i) / 4 * 4)
+#define ODD_PIECES(i) (EVEN_PIECES(i) + 4)
+INLINE void transpose_pieces(Words *x) {
+    enum { PIECES = LANES / 4 };
+    FOR_UNROLLED (int round = 1; round < PIECES; round *= 2) {
+        Words y[PIECES];
+        FOR_UNROLLED (int i = 0; i < PIECES / 2; i++) {
+            y[i] = SHUFFLE(x[2 * i], x[2 * i + 1], EVEN_PIECES);
+            y[i + PIECES / 2] = SHUFFLE(x[2 * i], x[2 * i + 1], ODD_PIECES);
+        }
+        FOR_UNROLLED (int i = 0; i < PIECES; i++) x[i] = y[i];
+    }
+}
+
 /* Lane `i` of `x[k]` becomes word `k` of the line at `lines + i * stride`. */
 INLINE void load_across_lines(Words x[4], const uint8_t *lines, ptrdiff_t stride) {
     FOR_UNROLLED (int i = 0; i < 4; i++) x[i] = load_pieces(lines + i * stride, 4 * stride);

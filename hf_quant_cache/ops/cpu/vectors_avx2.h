@@ -25,6 +25,9 @@ INLINE void store_bytes(void *target, Ints a, Ints b) {
 INLINE Words pick_bytes(Words x, uint32_t picks) {
     return (Words)_mm256_shuffle_epi8((__m256i)x, (__m256i)(LANE_INDEX % 4 * 0x04040404 + picks));
 }
+INLINE Words zip_bytes(Words a, Words b, int upper) {
+    return (Words)(upper ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+}
 
 INLINE Floats from_half(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 INLINE Halves to_half(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

@@ -29,6 +29,9 @@ INLINE void store_bytes(void *target, Ints a, Ints b) {
 INLINE Words pick_bytes(Words x, uint32_t picks) {
     return (Words)_mm512_shuffle_epi8((__m512i)x, (__m512i)(LANE_INDEX % 4 * 0x04040404 + picks));
 }
+INLINE Words zip_bytes(Words a, Words b, int upper) {
+    return (Words)(upper ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b));
+}
 /* Lane `i` becomes lane `indices[i]` of `a` followed by `b`. */
 INLINE Words pick_words(Words a, Words b, Words indices) {
     return (Words)_mm512_permutex2var_epi32((__m512i)a, (__m512i)indices, (__m512i)b);

@@ -20,6 +20,9 @@ INLINE void store_bytes(void *target, Ints a, Ints b) { STORE(target, vmovn_s16(
 INLINE Words pick_bytes(Words x, uint32_t picks) {
     return (Words)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)(LANE_INDEX * 0x04040404 + picks));
 }
+INLINE Words zip_bytes(Words a, Words b, int upper) {
+    return (Words)(upper ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+}
 
 INLINE Floats from_half(Halves halves) { return vcvt_f32_f16((float16x4_t)halves); }
 INLINE Halves to_half(Floats x) { return (Halves)vcvt_f16_f32(x); }

@@ -36,6 +36,16 @@ INLINE Words pick_bytes(Words x, uint32_t picks) {
     FOR_UNROLLED (int i = 0; i < 32; i += 8) picked |= (x >> 8 * (picks >> i & 3) & 255) << i;
     return picked;
 }
+/* Interleaves the lower or the upper eight bytes of each piece of 16. */
+INLINE Words zip_bytes(Words a, Words b, int upper) {
+#define ZIPPED(i) i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19
+#ifdef __clang__
+#define ZIP(i) __builtin_shufflevector((Bytes)a, (Bytes)b, ZIPPED(i), ZIPPED(i + 4))
+#else
+#define ZIP(i) __builtin_shuffle((Bytes)a, (Bytes)b, (Bytes){ZIPPED(i), ZIPPED(i + 4)})
+#endif
+    return (Words)(upper ? ZIP(8) : ZIP(0));
+}
 
 INLINE Floats from_half(Halves halves) {
     Words bits = CONVERT(halves, Words), magnitude = bits & 0x7FFF;
