@@ -39,23 +39,34 @@ class Figures:
 
 
 def operations(code: str, scales: str = "dynamic", width: int | str = 128) -> dict[str, Callable[[], Any]]:
-    """Calls on one layer of Llama-3.1-8B's shape with 32,768 tokens, whose memory is never touched."""
-    tokens, layout = 32768, partial(sample_layout, STORED_TYPES[code], scales == "dynamic", 8, int(width))
-    states, query = (torch.empty(1, heads, 512, int(width), dtype=torch.bfloat16) for heads in (8, 32))
+    """Calls on one layer with 32,768 tokens, whose memory is never touched.
+
+    Its heads are Llama-3.1-8B's. A width such as `512+64` is a latent, which DeepSeek V3's 128 heads share.
+    """
+    widths = [int(part) for part in str(width).split("+")]
+    tokens, is_latent = 32768, len(widths) > 1
+    heads, query_heads = (1, 128) if is_latent else (8, 32)
+    layout = partial(sample_layout, STORED_TYPES[code], scales == "dynamic", heads, widths[0], value_width=widths[-1])
+    query = torch.empty(1, query_heads, 512, sum(widths), dtype=torch.bfloat16)
+    states = query.new_empty(1, heads, 512, widths[0]), query.new_empty(1, heads, 512, widths[-1])
     (pool, _), (store, context) = (
-        empty_sequences(layout(is_centred), "triton", states.device, tokens) for is_centred in (False, True)
+        empty_sequences(layout(is_centred), "triton", query.device, tokens) for is_centred in (False, True)
     )
     context = context._replace(length=tokens - 512)
-    attend, causal = partial(ops.attend, store, context), ops.Scoring(0.1, causal_window=tokens)
-    options = ops.Scoring(0.1, 50.0, torch.empty(32), torch.empty(1, 1, 512, tokens), 1000)
+    attend, causal = partial(ops.attend, store, context), ops.Scoring(0.1, causal_window=tokens, is_latent=is_latent)
+    decode = partial(attend, query[:, :, :1], new=(states[0][:, :, :1], states[1][:, :, :1]))
+    masked = causal._replace(mask=torch.empty(1, 1, 1, tokens, dtype=torch.bool))
+    options = ops.Scoring(0.1, 50.0, torch.empty(query_heads), torch.empty(1, 1, 512, tokens), 1000, is_latent)
     return {
-        "write": partial(ops.write, store, context, states, states),
-        "scatter": partial(ops.scatter, pool, torch.arange(512), *[states[0].transpose(0, 1)] * 2),
+        "write": partial(ops.write, store, context, *states),
+        "scatter": partial(ops.scatter, pool, torch.arange(512), *(side[0].transpose(0, 1) for side in states)),
         "read": partial(ops.read, store, context),
-        "decode": partial(attend, query[:, :, :1], causal, new=(states[:, :, :1],) * 2),
-        "prefill": partial(attend, query, causal, own=(states, states)),
+        "decode": partial(decode, causal),
+        "prefill": partial(attend, query, causal, own=states),
+        "decode+mask": partial(decode, masked),
+        "decode+chosen": partial(decode, causal._replace(chosen=torch.empty(1, 1, 1, 2048, dtype=torch.int32))),
         "decode+options": partial(attend, query[:, :, :4], options._replace(mask=torch.empty(1, 1, 4, tokens))),
-        "prefill+options": partial(attend, query, options, own=(states, states)),
+        "prefill+options": partial(attend, query, options, own=states),
     }
 
 

@@ -130,11 +130,14 @@ def sample_layout(
     width: int,
     is_centred: bool = True,
     dtype: torch.dtype = torch.bfloat16,
+    value_width: int | None = None,
 ) -> Layout:
     """A cache's layout for one format, without a model."""
     scheme = Scheme(code_type, None if is_dynamic else (1.0,))
-    side = SideFormat(code_type, width, scheme.rotation(width), is_dynamic)
-    return layout_of(side, side, heads, 64, dtype, torch.int8 if is_centred and scheme.is_dynamic_integer else None)
+    keys, values = (
+        SideFormat(code_type, each, scheme.rotation(each), is_dynamic) for each in (width, value_width or width)
+    )
+    return layout_of(keys, values, heads, 64, dtype, torch.int8 if is_centred and scheme.is_dynamic_integer else None)
 
 
 def empty_sequences(

@@ -143,8 +143,10 @@ def word_pointers(pages: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> tl.ten
 
 @triton.jit
 def centre_pointers(page: tl.tensor, L: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """To one page's centre `[1, span]`, and to its scale."""
+    """To one page's centre `[1, span]`, and to its scale. Several pages `[tokens]` give a line for each."""
     centre = (page + S.centre_at).to(tl.pointer_type(tl.float16 if L.has_half_centres else tl.int8))
+    if len(page.shape) > 0:
+        centre = centre[:, None]
     return centre + tl.arange(0, S.span)[None, :], (page + S.centre_scale_at).to(tl.pointer_type(tl.float32))
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .addressing import TILE, Head, find_pages, is_first, load_centre, locate, word_pointers
-from .softmax import NO_SCORE, Rows, exponent_of, product, restrict, weigh
+from .softmax import NO_SCORE, Query, Rows, exponent_of, product, restrict, weigh
 from .unpacking import as_strands, int8_as_half, join_strands, load_strands, unpack_token_scales
 
 
@@ -50,8 +50,7 @@ def _add(totals: tl.tuple, weights: tl.tensor, values: tl.tuple, T: tl.constexpr
 def decode_blocks(
     h: Head,
     rows: Rows,
-    q: tl.tensor,  # float16 [rows, key span]
-    row_scale: tl.tensor,  # [rows], from a product with `q` to a score
+    query: Query,
     first_block: tl.tensor,
     blocks: tl.tensor,
     L: tl.constexpr,
@@ -61,7 +60,7 @@ def decode_blocks(
     K: tl.constexpr = L.keys
     V: tl.constexpr = L.values
     BLOCK: tl.constexpr = T.block
-    row_scale = row_scale[:, None]
+    q, row_scale = query.main, query.scale[:, None]
     row_offset = -tl.sum(q.to(tl.float32), 1)[:, None] * row_scale  # What one unit of a key's zero point adds.
     if not K.is_dynamic:
         row_offset *= tl.load(h.constants + K.constants_at + 1)

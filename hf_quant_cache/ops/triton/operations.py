@@ -7,8 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import reference
-from ..arguments import POSITION_LIMIT, Context, Exact, Memo, Pair, Scoring, Store, empty_states, with_contiguous_rows
+from ..arguments import (
+    POSITION_LIMIT,
+    Context,
+    Exact,
+    Memo,
+    Pair,
+    Scoring,
+    Store,
+    empty_states,
+    output_width,
+    with_contiguous_rows,
+)
 from .device import Device, describe
 from .launch import RUNTIME, Grid, Launcher, bound
 from .plans import (
@@ -103,14 +113,12 @@ def attend(
     memo: Memo,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Every layer of every step comes through here, and at short contexts the kernel is done sooner."""
-    if scoring.is_latent or scoring.chosen is not None:
-        return reference.attend(store, context, exact, query, scoring, new, own, return_lse, memo)
     _, pages, constants, _ = store
-    _, _, sinks, mask, _, _, _, qk_scale, v_scale = scoring
+    _, _, sinks, mask, _, _, chosen, qk_scale, v_scale = scoring
     keys, values = new or own or (None, None)
     firsts, recents, marks = exact or (None, None, None)
     addresses = query.data_ptr()
-    for tensor in (keys, values, mask, sinks, qk_scale, v_scale):
+    for tensor in (keys, values, mask, sinks, qk_scale, v_scale, chosen):
         if tensor is not None:
             addresses |= tensor.data_ptr()
     planned, is_aligned = memo.of_step, not addresses & 15
@@ -128,7 +136,7 @@ def attend(
 
     output = query.new_empty(*shape)
     lse = query.new_empty(shape[:3], dtype=torch.float32) if return_lse else None
-    memory, extras = ((pages, constants, firsts, recents, marks), shared), (mask, sinks, qk_scale, v_scale)
+    memory, extras = ((pages, constants, firsts, recents, marks), shared), (mask, sinks, qk_scale, v_scale, chosen)
     tuples = memory, (keys, key_strides), (values, value_strides), (query, query_strides), extras, output, lse, room
     hook = RUNTIME.launch_enter_hook  # A profiler's.
     for count, general, numbers, direct, numbers_and_facts in launches:
@@ -153,17 +161,21 @@ def _plan(
 ) -> _Planned:
     """`kept` has what earlier steps found for this signature."""
     layout, device, (batch, query_heads, steps, _) = store.layout, describe(query.device), query.shape
-    scale, softcap, sinks, mask, causal_window, _, _, qk_scale, v_scale = scoring
+    scale, softcap, sinks, mask, causal_window, is_latent, chosen, qk_scale, v_scale = scoring
     window, columns = context.window, context.columns
     memory, counts = _describe_context(store, context, exact)
     keys, values = new or own or (None, None)
     scratch, stream = scratch_of(device), device.current_stream()
     if (strides := kept.get("strides")) is None:
         strides = kept["strides"] = tuple(None if each is None else _strides(each) for each in (keys, values, query))
-    writes, room, launches = new is not None and steps == 1 == new[0].shape[2], None, []
+    # Any split may have chosen the new token, so it must be there beforehand.
+    writes, room, launches = new is not None and steps == 1 == new[0].shape[2] and chosen is None, None, []
 
     def example() -> Arguments:
-        extras, lse = (mask, sinks, qk_scale, v_scale), query.new_empty(1, dtype=torch.float32) if return_lse else None
+        extras, lse = (
+            (mask, sinks, qk_scale, v_scale, chosen),
+            query.new_empty(1, dtype=torch.float32) if return_lse else None,
+        )
         states = zip((keys, values, query), strides, strict=True)
         return memory, *states, extras, query.new_empty(1), lse, scratch.take(stream, 0, 0)
 
@@ -180,10 +192,10 @@ def _plan(
         add(3, *_write_launch(store, context, counts, new[0]))  # Several may push others out of the exact tokens.
     if query.numel():
         group, mask_strides = query_heads // layout.heads, (0, 0, 0) if mask is None else _strides(mask)
-        rows, is_causal = group * steps, causal_window > 0 and steps > 1
+        rows, is_causal = group * steps if chosen is None else group, causal_window > 0 and steps > 1
         step = (  # The fields of `Step`, which takes longer to build.
             8 if rows <= 8 else min(power_of_two(rows), 128),
-            own is not None or (steps > 1 and rows > DECODE_ROWS),
+            own is not None or (steps > 1 and rows > DECODE_ROWS) or is_latent or chosen is not None,
             writes,
             own is not None,
             is_causal,
@@ -191,19 +203,22 @@ def _plan(
             mask is not None,
             mask_strides[1] + mask_strides[2] > 0,
             softcap != 0,
+            is_latent,
+            chosen is not None,
         )
         causal_window = causal_window if 0 < causal_window < POSITION_LIMIT else POSITION_LIMIT
-        numbers = (*counts, window, columns, group, steps, causal_window, *mask_strides, scale, softcap)
+        choices = (0, 0) if chosen is None else chosen.shape[1::2]
+        numbers = (*counts, window, columns, group, steps, causal_window, *choices, *mask_strides, scale, softcap)
         if (plan := plans.get((layout, device, step))) is None:
             plan = plans[layout, device, step] = plan_attention(layout, device, Step(*step), example(), numbers)
         launcher, tiling, wanted = plan
-        programs = batch * layout.heads * -(-rows // tiling.rows)
-        blocks = min(window, columns) // tiling.block + tiling.last_split_blocks
+        programs = batch * layout.heads * -(-rows // tiling.rows) * (1 if chosen is None else steps)
+        blocks = (min(window, columns) if chosen is None else choices[1]) // tiling.block + tiling.last_split_blocks
         splits = min(wanted // programs, blocks // tiling.min_blocks, tiling.most_splits) or 1
         room = scratch.take(stream, programs * splits * tiling.state_floats, (splits > 1) * programs * tiling.tickets)
         add(8, launcher, (programs, splits + tiling.writers, 1), numbers)
     kept_for = None if stream and torch.cuda.is_current_stream_capturing() else stream
-    shape = batch, steps, query_heads, layout.values.width
+    shape = batch, steps, query_heads, output_width(layout, is_latent)
     return _Planned(kept_for, device, shape, memory[1], strides, room, launches)
 
 

@@ -42,7 +42,7 @@ class Step(NamedTuple):
     """What an attention kernel is compiled for, beside its layout."""
 
     rows: int  # Query rows per KV head, as a power of two from the least to the most that a program takes.
-    is_long: bool
+    is_long: bool  # Whether each block is dequantized once for all the rows.
     writes: bool
     has_own: bool
     is_causal: bool
@@ -50,6 +50,8 @@ class Step(NamedTuple):
     has_mask: bool
     mask_has_rows: bool
     has_softcap: bool
+    is_latent: bool
+    has_chosen: bool
 
 
 class AttentionPlan(NamedTuple):
@@ -173,9 +175,11 @@ def plan_attention(
 ) -> AttentionPlan:
     """The first tiling whose compiled kernel fits the device, for arguments like these."""
     facts = layout_facts(layout, device)
+    output = facts.keys if step.is_latent else facts.values
     for tiling in _tilings(layout, device, step):
         tiling_facts = Facts(
             **(step._asdict() | tiling._replace(waves=1)._asdict()),  # Waves only size the grid.
+            output=output,
             writers=2 * (step.writes and facts.is_centred),
             chunk=_chunk(layout, device, tiling.warps, 8),
             float_block=min(tiling.block, 32),  # Of exact tokens, and of the step's own.
@@ -183,7 +187,7 @@ def plan_attention(
             fan_in=_FAN_IN,
             most_splits=_FAN_IN**2,
             tickets=_FAN_IN + 1,
-            state_floats=tiling.rows * (facts.values.span + 2),
+            state_floats=tiling.rows * (output.span + 2),
             merge_unroll=1 if step.is_long else 4,
         )
         launcher = Launcher(attention_kernel, device, tiling.warps, facts, tiling_facts)

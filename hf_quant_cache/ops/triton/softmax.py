@@ -24,6 +24,17 @@ class Rows(NamedTuple):
     start: tl.tensor  # No row sees a stored token outside `[start, stop)`.
     stop: tl.tensor
     exact_from: tl.tensor  # The position from which tokens are read from the recents.
+    chosen: tl.tensor  # With `T.has_chosen`, a pointer to the only columns that these rows may see...
+    chosen_count: tl.tensor  # ...and how many there are.
+
+
+class Query(NamedTuple):
+    """float16 `[rows, span]`, each with what turns its products into scores `[rows]`."""
+
+    main: tl.tensor
+    scale: tl.tensor
+    rotary: tl.tensor  # With `T.is_latent`, the part that meets the values' side. Else a stand-in.
+    rotary_scale: tl.tensor
 
 
 @triton.jit

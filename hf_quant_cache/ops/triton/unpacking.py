@@ -116,17 +116,22 @@ def load_codes(pages: tl.tensor, slots: tl.tensor, FINITE: tl.constexpr, S: tl.c
 
 
 @triton.jit
-def _value_plane(pages: tl.tensor, slots: tl.tensor, BITS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def _token_plane(
+    pages: tl.tensor, slots: tl.tensor, BITS: tl.constexpr, IS_RUN: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
     pointers, exists = plane_pointers(pages, slots, BITS, S)
-    pointers = tl.max_contiguous(pointers, (4, 1))
+    if S.is_value and IS_RUN:  # Each thread gets only four tokens: it will have to work out the scale of each.
+        pointers = tl.max_contiguous(pointers, (4, 1))
     return tl.load(pointers) if S.padded_width == S.span else tl.load(pointers, exists, 0)
 
 
 @triton.jit
-def load_value_codes(pages: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Finite codes, of which each thread gets only four tokens: it will have to work out the scale of each."""
-    low = _value_plane(pages, slots, S.low_bits, S) if S.low_bits else None
-    return _as_half(_value_plane(pages, slots, S.high_bits, S), low, True, S)
+def load_token_codes(
+    pages: tl.tensor, slots: tl.tensor, FINITE: tl.constexpr, IS_RUN: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """`_as_half` of the tokens in `slots`, which may lie anywhere unless they are a run of whole tiles."""
+    low = _token_plane(pages, slots, S.low_bits, IS_RUN, S) if S.low_bits else None
+    return _as_half(_token_plane(pages, slots, S.high_bits, IS_RUN, S), low, FINITE, S)
 
 
 @triton.jit
