@@ -143,7 +143,9 @@ def tuning_key(layout: Layout, device: Device, is_long: bool) -> tuple[int, str,
 def _tilings(layout: Layout, device: Device, step: Step) -> Iterator[Tiling]:
     """The best first, then ones that need less and less shared memory."""
     widest, is_nvidia = _widest(layout), device.capability > 0
-    if step.is_long:
+    if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
+        tiling = Tiling(16, 32, 4, 3, min_blocks=4)
+    elif step.is_long:
         rows = min(max(step.rows, 16), max(16384 // widest, 32))
         tiling = Tiling(rows, 64 if widest <= 128 else 32, 8 if rows * widest > 8192 else 4, 3, min_blocks=4)
     else:
@@ -182,7 +184,9 @@ def plan_attention(
             output=output,
             writers=2 * (step.writes and facts.is_centred),
             chunk=_chunk(layout, device, tiling.warps, 8),
-            float_block=min(tiling.block, 32),  # Of exact tokens, and of the step's own.
+            float_block=min(
+                tiling.block, 32 if _widest(layout) <= 128 else 16
+            ),  # Of exact tokens, and of the step's own.
             last_split_blocks=tiling.min_blocks * facts.is_centred,  # What the exact tokens cost.
             fan_in=_FAN_IN,
             most_splits=_FAN_IN**2,
