@@ -8,9 +8,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
-from .._compat import require_continuous_batching
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from . import patch
 from .cache_request import is_ours, resolve
 
 _SETTINGS = ("cache_implementation", "cache_config")
@@ -18,12 +16,8 @@ PENALTIES = ("presence_penalty", "frequency_penalty")
 _KNOWN = {*vars(GenerationConfig()), *PENALTIES, "seed"}
 _COLDEST = 1e-5  # A lower temperature is greedy, and dividing by it could overflow.
 _KEPT_MANAGER = "_cached_continuous_batching_manager"
-
-
-def served(model: PreTrainedModel, cache_config: Any) -> Any:
-    """The model's batching methods on our pages. They load on demand, since only a new transformers can import them."""
-    require_continuous_batching()
-    return patch.resolve("hf_quant_cache.serving.manager:ServedModel")(model, cache_config)
+# `serving` signs up here, with a function that gives a model's batching methods on our pages.
+SERVED: list[Callable[[PreTrainedModel, Any], Any]] = []
 
 
 def paged_config(model: PreTrainedModel, settings: Any) -> Config:
@@ -80,7 +74,7 @@ def choose_manager(init: Callable[..., Any]) -> Callable[..., Any]:
                 delattr(model, _KEPT_MANAGER)
         if config is None or _KEPT_MANAGER in vars(model):
             return init(model, generation_config, *args, **kwargs)
-        return served(model, config).init_continuous_batching(generation_config, *args, **kwargs)
+        return SERVED[0](model, config).init_continuous_batching(generation_config, *args, **kwargs)
 
     return choose
 

@@ -193,7 +193,8 @@ class Turn:
         if not ((budget := cache._owners.budget) and budget.bits) and not cache._evicted():
             held = Row(cache, row)
             with_states = with_states and bool(cache._layers_with_states) and held.length == len(keys)
-            self._store._keep(self._store._prefix(conditions, keys.numpy().tobytes()), held, reused, with_states)
+            prefix = self._store._prefix(conditions, keys.numpy().tobytes())
+            self._store._keep(prefix, held, reused, held.states() if with_states else None)
 
 
 def _can_be_taken_apart(

@@ -7,7 +7,7 @@ each page. `STATES` has what cannot be cropped, at one position.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,15 +28,28 @@ _PAGES_AT_ONCE = 32
 
 def kinds_of(cache: CompressedTensorsCache) -> dict[str, Policy]:
     """By the name of their pages' part."""
-    return {GROWING: Policy()} | {_kind(layer.policy): layer.policy for layer in cache._quantized_layers()}
+    return {GROWING: Policy()} | {kind_of(layer.policy): layer.policy for layer in cache._quantized_layers()}
 
 
-def _kind(policy: Policy) -> str:
+def kind_of(policy: Policy) -> str:
     return GROWING if policy.window is None else f"window {policy.window}"
 
 
+class Source(Protocol):
+    """One sequence, of a cache or of continuous batching. It is valid until that changes."""
+
+    kinds: list[str]
+    first_page: dict[str, int]  # That each kind still holds.
+    page_bytes: dict[str, int]
+
+    def pages(self, kind: str, wanted: Sequence[tuple[int, int]]) -> Iterator[Part]:
+        """For each page's number and count of tokens. Only the last may be less than full."""
+
+    def start(self) -> Part: ...
+
+
 class Row:
-    """It is valid until the cache changes."""
+    """The `Source` for one sequence of a cache."""
 
     def __init__(self, cache: CompressedTensorsCache, row: int) -> None:
         cache._settle()
@@ -44,7 +57,7 @@ class Row:
         self._layers = {kind: list[QuantizedLayer]() for kind in kinds_of(cache)}
         for layer in cache._quantized_layers():
             if layer.is_initialized:
-                self._layers[_kind(layer.policy)].append(layer)
+                self._layers[kind_of(layer.policy)].append(layer)
         self._owners, self.kinds = cache._owners.of, list(self._layers)
         self._pages = {sequences: self._held(sequences) for sequences in cache._owners.all()}
         self.first_page, self.page_bytes = dict[str, int](), dict[str, int]()
@@ -54,7 +67,6 @@ class Row:
         self.length = next(iter(self._pages)).slots(cache._length())[row]
 
     def pages(self, kind: str, wanted: Sequence[tuple[int, int]]) -> Iterator[Part]:
-        """For each page's number and count of tokens. Only the last may be less than full."""
         full = [page for page, count in wanted if count == PAGE_TOKENS]
         runs = [(full[at : at + _PAGES_AT_ONCE], PAGE_TOKENS) for at in range(0, len(full), _PAGES_AT_ONCE)]
         for numbers, count in (*runs, *(([page], count) for page, count in wanted[len(full) :])):
@@ -116,7 +128,7 @@ def restore(
         empty = (torch.empty(1, heads, 0, width, dtype=getattr(torch, dtype), device=device) for width in widths)
         if (store := layer.new_store(*empty)).layout.index != layout:
             return False
-        if (kind := _kind(layer.policy)) not in owners:
+        if (kind := kind_of(layer.policy)) not in owners:
             origin = ((length - 1) // PAGE_TOKENS + 1 - len(pages[kind])) * PAGE_TOKENS
             owners[kind] = with_room(layer.policy, [0], device, origin, length)
             owners[kind].exact.mark([0], [recent_from])

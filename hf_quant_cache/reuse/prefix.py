@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ..storage import PAGE_TOKENS
 
 TOKEN_BYTES = 16  # Its id, and a sum of what else it came with.
-_PAGE_BYTES = PAGE_TOKENS * TOKEN_BYTES
 
 
 class Name(NamedTuple):
@@ -20,18 +19,22 @@ class Name(NamedTuple):
 
 
 class Prefix:
-    def __init__(self, root: bytes, tokens: bytes) -> None:
-        self.root, self.tokens, self._hashes = root, tokens, [root]
-        for start in range(0, len(tokens) - _PAGE_BYTES + 1, _PAGE_BYTES):
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens[start : start + _PAGE_BYTES]).digest())
+    def __init__(self, root: bytes, tokens: bytes, page_tokens: int = PAGE_TOKENS) -> None:
+        self.root, self.tokens, self.page_tokens, self._hashes = root, tokens, page_tokens, [root]
+        size = page_tokens * TOKEN_BYTES
+        for start in range(0, len(tokens) - size + 1, size):
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens[start : start + size]).digest())
 
     def __len__(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
 
     def name(self, part: str, page: int, end: int) -> Name:
         """For that page's tokens before the position `end`."""
-        start = page * _PAGE_BYTES
-        return Name(self._hashes[page], self.tokens[start : min(start + _PAGE_BYTES, end * TOKEN_BYTES)], part)
+        start, end = page * self.page_tokens, min((page + 1) * self.page_tokens, end)
+        return Name(self._hashes[page], self.tokens[start * TOKEN_BYTES : end * TOKEN_BYTES], part)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
     def name_at(self, part: str, end: int) -> Name:
-        return self.name(part, (end - 1) // PAGE_TOKENS, end)
+        return self.name(part, (end - 1) // self.page_tokens, end)

@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
 from ..cache import CompressedTensorsCache
 from ..cache.forecast import size_in_bytes
-from ..storage import PAGE_TOKENS
-from ..storage.policy import pages_for
+from ..storage import PAGE_TOKENS, Policy
 from . import folder, memory, parts
 from .folder import Folder
 from .memory import Memory, Part, size_of
-from .parts import GROWING, START, STATES, Row
+from .parts import GROWING, START, STATES, Source
 from .prefix import Name, Prefix
 
 SHORTEST = 8  # Fewer tokens, such as the mark that begins every text, are not worth a prompt's exact logits.
@@ -32,6 +31,12 @@ class PromptStats:
     reused_tokens: int
     memory_bytes: int
     disk_bytes: int
+
+
+class Found(NamedTuple):
+    known: int  # Tokens that the store has, usable or not.
+    length: int  # Tokens to go on from.
+    parts: dict[str, list[tuple[int, Part]]]  # By kind and in order, each with the count of tokens that it holds.
 
 
 class PromptStore:
@@ -52,6 +57,7 @@ class PromptStore:
         self._memory, disk = Memory(size_in_bytes("`max_memory`", max_memory)), size_in_bytes("`max_disk`", max_disk)
         self._folder = None if folder is None else Folder(Path(folder).expanduser(), disk)
         self._lock, self._salt, self._counts = threading.Lock(), b"", [Counter[str]()]
+        self._max_memory = self._memory.limit
 
     def stats(self) -> PromptStats:
         counts, disk = self._counts[-1], 0 if self._folder is None else self._folder.bytes
@@ -63,42 +69,58 @@ class PromptStore:
         view._salt, view._counts = hashlib.sha256(secret).digest(), [*self._counts, Counter()]
         return view
 
-    def _prefix(self, conditions: str, tokens: bytes) -> Prefix:
-        return Prefix(hashlib.sha256(self._salt + conditions.encode()).digest(), tokens)
+    @property
+    def _reused_tokens(self) -> int:
+        """Without the listing of the folder that `stats` makes."""
+        return self._counts[-1]["tokens"]
+
+    def _stay_within(self, size: int) -> None:
+        """For a store that shares a budget: the most memory that it may take from now on."""
+        with self._lock:
+            self._memory.limit = min(max(size, 0), self._max_memory)
+            self._memory.shrink_to(self._memory.limit)
+
+    def _prefix(self, conditions: str, tokens: bytes, page_tokens: int = PAGE_TOKENS) -> Prefix:
+        return Prefix(hashlib.sha256(self._salt + conditions.encode()).digest(), tokens, page_tokens)
 
     def _restore(
         self, cache: CompressedTensorsCache, device: torch.device, prefix: Prefix, may_end: Callable[[int], bool]
     ) -> tuple[int, int]:
         """Fill an empty cache. Returns with how many tokens, and how many the store knows, usable or not."""
+        known, length, found = self._fetch(prefix, parts.kinds_of(cache), bool(cache._layers_with_states), may_end)
+        if not length:
+            return 0, known
+        start, states = found[START][0][1], found[STATES][0][1] if STATES in found else None
+        if not parts.restore(cache, device, length, start, found, states):
+            return 0, 0
+        with self._lock:
+            for counts in self._counts:
+                counts.update(hits=1, tokens=length)
+        return length, known
+
+    def _fetch(
+        self, prefix: Prefix, kinds: dict[str, Policy], has_states: bool, may_end: Callable[[int], bool]
+    ) -> Found:
         while True:
-            known, length, names = self._find(cache, prefix, may_end)
-            if not length:
-                return 0, known
+            known, length, names = self._find(prefix, kinds, has_states, may_end)
             found: dict[str, list[tuple[int, Part]]] = {}
             for name in names:
                 if (part := self._get(name)) is None:  # It is damaged, or has just been evicted.
                     break
                 found.setdefault(name.part, []).append((name.length, part))
             else:
-                break
-        start, states = found[START][0][1], found[STATES][0][1] if STATES in found else None
-        if not parts.restore(cache, device, length, start, found, states):
-            return 0, 0
-        self._touch(names)
-        with self._lock:
-            for counts in self._counts:
-                counts.update(hits=1, tokens=length)
-        return length, known
+                self._touch(names)
+                return Found(known, length, found)
 
-    def _keep(self, prefix: Prefix, row: Row, reused: int, with_states: bool) -> None:
+    def _keep(self, prefix: Prefix, row: Source, reused: int, states: Part | None = None) -> None:
         """The row's first tokens, which are those of `prefix`. The files of all but the `reused` are written anew."""
         if (length := len(prefix)) < SHORTEST:
             return
         whole = {prefix.name(START, 0, SHORTEST): row.start()}
-        whole |= {prefix.name_at(STATES, length): row.states()} if with_states else {}
+        whole |= {prefix.name_at(STATES, length): states} if states else {}
         pages = {
             prefix.name(kind, page, length): page
-            for page in range(pages_for(length))
+            for page in range(prefix.pages_for(length))
             for kind in row.kinds
             if page >= row.first_page[kind]
         }
@@ -109,7 +131,7 @@ class PromptStore:
         self._touch(names)  # So that its new pages do not evict its old ones.
         with self._lock:
             for_memory = {name for name in names if to_memory and not self._is_in_memory(name)}
-        is_new = {name: pages[name] * PAGE_TOKENS + name.length > reused for name in pages} | {
+        is_new = {name: pages[name] * prefix.page_tokens + name.length > reused for name in pages} | {
             name: not reused or name.part == STATES for name in whole
         }
         for_disk = {name for name in names if disk is not None and (is_new[name] or name not in disk)}
@@ -125,28 +147,28 @@ class PromptStore:
         self._touch(names)
 
     def _find(
-        self, target: CompressedTensorsCache, prefix: Prefix, may_end: Callable[[int], bool]
+        self, prefix: Prefix, kinds: dict[str, Policy], has_states: bool, may_end: Callable[[int], bool]
     ) -> tuple[int, int, list[Name]]:
         """How many tokens are known, the most that a cache can go on from, and the parts that it needs for that."""
-        kinds, start = parts.kinds_of(target), prefix.name(START, 0, SHORTEST)
+        page_tokens, start = prefix.page_tokens, prefix.name(START, 0, SHORTEST)
         nearest = cache(partial(self._nearest, prefix))
         if len(prefix) < SHORTEST or not self._has(start):
             return 0, 0, []
         known = 0
-        while known % PAGE_TOKENS == 0 and known < len(prefix) and (count := nearest(GROWING, known // PAGE_TOKENS)[0]):
+        while known % page_tokens == 0 and known < len(prefix) and (count := nearest(GROWING, known // page_tokens)[0]):
             known += count
         for length in filter(may_end, range(known, SHORTEST - 1, -1)):
-            states = [prefix.name_at(STATES, length)] * bool(target._layers_with_states)
+            states = [prefix.name_at(STATES, length)] * has_states
             needed = (
                 (kind, page)
                 for kind, policy in reversed(kinds.items())
-                for page in range(min(policy.first_seen(length), length - 1) // PAGE_TOKENS, pages_for(length))
+                for page in range(min(policy.first_seen(length), length - 1) // page_tokens, prefix.pages_for(length))
             )
             if all(map(self._has, states)):
                 names = []
                 for kind, page in needed:
                     count, name = nearest(kind, page)
-                    if count < min(length - page * PAGE_TOKENS, PAGE_TOKENS):
+                    if count < min(length - page * page_tokens, page_tokens):
                         break
                     names.append((page, name))
                 else:
@@ -158,7 +180,7 @@ class PromptStore:
         with self._lock:
             best = self._memory.nearest(wanted := prefix.name(part, page, len(prefix)))
         for count in range(wanted.length, best[0], -1) if self._folder is not None else ():
-            if (name := prefix.name(part, page, page * PAGE_TOKENS + count)) in self._folder:  # type: ignore[operator]
+            if (name := prefix.name(part, page, page * prefix.page_tokens + count)) in self._folder:  # type: ignore[operator]
                 return count, name
         return best
 
@@ -184,7 +206,7 @@ class PromptStore:
 
 
 def _copied(
-    row: Row, names: list[Name], whole: dict[Name, Part], pages: dict[Name, int]
+    row: Source, names: list[Name], whole: dict[Name, Part], pages: dict[Name, int]
 ) -> Iterator[tuple[Name, Part]]:
     """A few pages at a time."""
     by_kind = {

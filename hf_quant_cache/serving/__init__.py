@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from .._compat import require_continuous_batching
+from .._releases import naming_the_release
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import batching
 
@@ -12,9 +14,20 @@ if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig
     from transformers.generation.continuous_batching.requests import GenerationOutput
 
-    from .manager import QuantizedBatchingManager
+    from .manager import QuantizedBatchingManager, ServedModel
 
 __all__ = ["generate_batch", "init_continuous_batching"]
+
+
+def _served(model: PreTrainedModel, cache_config: Any) -> "ServedModel":
+    require_continuous_batching()
+    with naming_the_release():
+        from .manager import ServedModel  # Only a new transformers can import it.
+
+    return ServedModel(model, cache_config)
+
+
+batching.SERVED.append(_served)
 
 
 def generate_batch(
@@ -37,7 +50,7 @@ def generate_batch(
 
     The other arguments are those of `model.generate_batch`.
     """
-    return batching.served(model, cache_config).generate_batch(
+    return _served(model, cache_config).generate_batch(
         [batching.check_prompt(model, prompt) for prompt in inputs],
         generation_config=generation_config,
         continuous_batching_config=continuous_batching_config,
@@ -58,4 +71,4 @@ def init_continuous_batching(
 
     The result is a `ContinuousBatchingManager` that also has `stats()`, and that runs for the length of a `with` block.
     """
-    return batching.served(model, cache_config).init_continuous_batching(generation_config, continuous_batching_config)
+    return _served(model, cache_config).init_continuous_batching(generation_config, continuous_batching_config)

@@ -5,7 +5,7 @@ them as plain bytes. A centre serves at most 64 tokens, so a block is cut into e
 for every layer. The parts end in room for the exact first tokens, which a request keeps in its first block.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ class QuantizedAllocator(FullAttentionCacheAllocator):
     """The pages of all full-attention layers, or of all sliding ones. The parent keeps the books."""
 
     rows_per_token = 1
+    # What a request's tokens are hashed as, by its id. Blocks are shared between requests whose hashes agree.
+    disguise: Callable[[str, list[int]], list[int]] | None = None
 
     def __init__(
         self, index: int, kind: str, stores: Mapping[int, Store], page_size: int, window: int | None, may_share: bool
@@ -39,7 +41,7 @@ class QuantizedAllocator(FullAttentionCacheAllocator):
         self._page_starts, self._first_starts, end = {}, {}, 0
         for layer, store in stores.items():
             self._page_starts[layer], end = end, end + store.layout.heads * store.layout.page_bytes
-        ends = [end] * self.parts
+        self._pages_end, ends = end, [end] * self.parts
         for layer, store in stores.items():
             if store.layout.centre_dtype is not None:
                 part = ends.index(min(ends))
@@ -52,6 +54,8 @@ class QuantizedAllocator(FullAttentionCacheAllocator):
         self._after_cache_tensor_init(non_trash_bytes, bytes_per_sector, memory, pool)
         self._copy_view = memory.view(-1, self.bytes_per_block)
         parts = memory.view(len(self._copy_view), self.parts, -1)
+        # All layers' bytes of each page, and of each block's first tokens.
+        self.page_rows, self.first_rows = parts.flatten(0, 1)[:, : self._pages_end], parts[:, :, self._pages_end :]
         for layer, store in self.stores.items():
             layout, start = store.layout, self._page_starts[layer]
             pages = parts.flatten(0, 1)[:, start : start + layout.heads * layout.page_bytes]
@@ -60,6 +64,10 @@ class QuantizedAllocator(FullAttentionCacheAllocator):
             layout = self.stores[layer].layout
             rows = parts[:, part, start : start + layout.heads * FIRST_TOKENS * layout.exact_width * 2]
             self.firsts[layer] = rows.view(torch.int16).unflatten(1, (layout.heads, FIRST_TOKENS, -1))
+
+    def mark_complete_blocks(self, request_id: str, token_ids: list[int], count: int) -> None:
+        tokens = token_ids if self.disguise is None else self.disguise(request_id, token_ids)
+        super().mark_complete_blocks(request_id, tokens, count)
 
     def _compute_blocks_needed(self, allocated_blocks: int, past_length: int, query_length: int) -> int:
         needed = super()._compute_blocks_needed(allocated_blocks, past_length, query_length)

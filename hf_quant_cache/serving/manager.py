@@ -200,7 +200,7 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
     def _run_probe_and_infer_num_sectors(self, shapes: StateShapes) -> int:
         """Up to all the free memory, unless the requests are known and could never fill it."""
         calls = self._calls.clone()
-        sectors, hints = min(super()._run_probe_and_infer_num_sectors(shapes), MAX_SECTORS), self._hints
+        sectors, hints = min(super()._run_probe_and_infer_num_sectors(shapes), self._most_sectors()), self._hints
         self._calls.copy_(calls)
         batching = self.continuous_batching_config
         # The recent tokens lie outside the sectors. There is a slot for each request of a batch, if it has a block.
@@ -215,6 +215,13 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         # A sector holds at least one block. Tripled: for two kinds of layers, and for the scheduler's margin.
         return min(sectors, 3 * max(pages, warmup_pages))
 
+    def _most_sectors(self) -> int:
+        return MAX_SECTORS
+
+    def _scheduler_for(self, cache: QuantizedPagedCache, batching: ContinuousBatchingConfig) -> stock.Scheduler:
+        scheduler_class = stock.SCHEDULER_MAPPING[batching.scheduler_type]
+        return scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch)
+
     def _build_cache_and_batch_processor(
         self, shapes: StateShapes, batching: ContinuousBatchingConfig
     ) -> stock.ContinuousBatchProcessor:
@@ -227,14 +234,13 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         self._bytes_per = {"slot": cache.recents.slot_bytes, "block": block, "sector": cache.bytes_per_sector}
         if cache.backend != "triton":  # Only now have the kernels had their check. The reference cannot be captured.
             batching.use_cuda_graph = (False, False)
-        scheduler_class = stock.SCHEDULER_MAPPING[batching.scheduler_type]
         inbox, cancellations = (self.input_queue, self.cancel_queue) if self.is_tp_driver else (None, None)
         return Processor(
             *(cache, cache.config, self.generation_config, batching, self.logit_processor),
             *(inbox, cancellations, self.output_router, self.background_thread_status),
             model_device=self.model.device,
             model_dtype=self.model.dtype,
-            scheduler=scheduler_class(cache, batching.safety_margin, batching.max_requests_per_batch),
+            scheduler=self._scheduler_for(cache, batching),
             distributed_helper=self.distributed_helper,
             model=self.model,
             calls=self._calls,

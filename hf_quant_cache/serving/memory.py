@@ -6,6 +6,7 @@ at once: captured graphs hold its addresses, and growing would need the old page
 
 import math
 import mmap
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ def reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 class SectorPool(CachePool):
     """transformers' free lists, with their memory. If `is_elastic`, a sector that falls free returns to the system."""
 
+    on_demand: Callable[[int], None] | None = None  # Told how many bytes it will hold, before it takes a sector.
+
     def __init__(self, sectors: int, sector_bytes: int, kinds: int, device: torch.device, is_elastic: bool) -> None:
         # transformers sets two sectors aside for padding tokens, which our kernels neither store nor read.
         super().__init__(sectors, kinds, num_reserved_sectors=0)
@@ -32,6 +35,11 @@ class SectorPool(CachePool):
     @property
     def allocated_bytes(self) -> int:
         return (self.num_sectors - self.is_elastic * self.num_free_sectors) * self._sector_bytes
+
+    def allocate_sector(self, index: int) -> None:
+        if self.on_demand is not None:
+            self.on_demand(self.allocated_bytes + self.is_elastic * self._sector_bytes)
+        super().allocate_sector(index)
 
     def try_to_free_sectors(self) -> None:
         free_before = self.num_free_sectors

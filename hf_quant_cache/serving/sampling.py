@@ -3,10 +3,10 @@
 transformers' continuous batching has one set for all requests, and drops those that read a request's earlier tokens.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -18,6 +18,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 from ..integration.batching import PENALTIES, checked_settings
 
 ROWS_AT_ONCE = 128  # Top-p sorts the vocabulary, in several times the memory of the scores.
+_FORK = "__child#"
 # Those that need more than one row of scores and its tokens, with the value at which each does nothing.
 _UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
@@ -48,6 +49,31 @@ def penalties_of(settings: Mapping[str, Any], prompt_length: int) -> LogitsProce
     return LogitsProcessorList([AnswerPenalties(prompt_length, *amounts)] if any(amounts) else [])
 
 
+class Likelihoods(NamedTuple):
+    """Log-probabilities at one step."""
+
+    chosen: Tensor  # [rows]
+    top: Tensor  # [rows, top]
+    top_ids: Tensor
+
+
+class LogprobProbe(LogitsProcessor):
+    """Changes nothing. As a custom processor it sees the scores after biases and penalties, and before temperature."""
+
+    def __init__(self, top: int) -> None:
+        self._top, self._waiting = top, deque[Tensor]()
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self._waiting.append(scores.log_softmax(1))
+        return scores
+
+    def of(self, tokens: Tensor) -> Likelihoods:
+        """For the oldest scores that it has seen, from which these tokens `[rows]` were chosen."""
+        logprobs = self._waiting.popleft()
+        chosen = logprobs.gather(1, tokens.to(logprobs.device, torch.int64)[:, None])[:, 0]
+        return Likelihoods(chosen, *logprobs.topk(min(self._top, logprobs.shape[1])))
+
+
 class Processors(NamedTuple):
     """In the order in which they run."""
 
@@ -62,6 +88,9 @@ class Sampling:
 
     config: GenerationConfig
     prompt_length: int
+    probe: LogprobProbe | None = None
+    # What the probe has found, by request and place in the answer.
+    likelihoods: dict[tuple[str, int], Likelihoods] = field(default_factory=dict)
 
     @classmethod
     def of(cls, defaults: GenerationConfig, settings: Mapping[str, Any], prompt_length: int) -> Self:
@@ -101,6 +130,7 @@ class Sampling:
         ends = torch.tensor([] if config.eos_token_id is None else config.eos_token_id, dtype=torch.int64).view(-1)
         config._eos_token_tensor = ends[ends >= 0].to(device) if (ends >= 0).any() else None
         penalties = penalties_of(vars(config), self.prompt_length)
+        penalties += [] if self.probe is None else [self.probe]
         own = list(model._get_logits_processor(config, self.prompt_length, logits_processor=penalties, device=device))
         shared: list[LogitsProcessor] = []
         while own and type(own[-1]).__name__.endswith("LogitsWarper"):
@@ -148,14 +178,17 @@ class Sampler:
                 output[0, index] = tokens.int()
                 if len(output) > 1:
                     output[1, index] = warped.log_softmax(1).gather(1, tokens[:, None])[:, 0].view(torch.int32)
+        for row, request in enumerate(requests):
+            if (sampling := _sampling_of(request)).probe is not None:
+                place = request.position_offset - sampling.prompt_length
+                sampling.likelihoods[request.request_id, place] = sampling.probe.of(output[0, row, None])
 
     def _draw(self, scores: Tensor, requests: Sequence[Any]) -> Tensor:
         """A seeded request's noise depends on its position alone: not on its neighbours, nor on an eviction."""
         noise = torch.empty_like(scores).exponential_()
         for row, request in enumerate(requests):
             if (seed := _sampling_of(request).seed) is not None:
-                _, is_fork, number = request.request_id.rpartition("__child#")
-                key = seed % 2**32, seed >> 32, int(number) + 1 if is_fork else 0, request.position_offset
+                key = seed % 2**32, seed >> 32, split_id(request.request_id)[1], request.position_offset
                 noise[row].exponential_(generator=self._generator.manual_seed(hash(key)))
         return (scores.softmax(1) / noise.clamp_(min=torch.finfo(noise.dtype).tiny)).argmax(1)
 
@@ -166,6 +199,17 @@ class Sampler:
 
     def _on_device(self, numbers: list[int]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.int64).to(self._device, non_blocking=True)
+
+
+def fork_ids(request_id: str, choices: int) -> list[str]:
+    """As transformers names them. The first is the request itself."""
+    return [request_id, *(f"{request_id}{_FORK}{number}" for number in range(choices - 1))]
+
+
+def split_id(request_id: str) -> tuple[str, int]:
+    """The request that it is a fork of, and its place in `fork_ids`."""
+    parent, is_fork, number = request_id.rpartition(_FORK)
+    return (parent, int(number) + 1) if is_fork else (request_id, 0)
 
 
 _GREEDY = Sampling(GenerationConfig(), 1)  # For the made-up requests of a warmup.

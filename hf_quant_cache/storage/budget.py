@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -46,6 +46,8 @@ class Demand(NamedTuple):
 
 class Budget:
     """Hold `lock` from asking for room until it is taken."""
+
+    on_demand: Callable[[int], None] | None = None  # Told how many bytes will be needed, before they are taken.
 
     def __init__(self, limit: int, floor: int, evicts: bool, sensitivity: Sequence[float] = ()) -> None:
         self.limit, self.floor, self.evicts, self.sensitivity = limit, floor, evicts, sensitivity
@@ -94,6 +96,8 @@ class Budget:
             for key in self._least_sensitive_first(savings) if to_the_floor or total > self.limit else ():
                 if (to_the_floor or total > self.limit) and savings[key] > 0:
                     bits[key], total = rung, total - savings[key]
+        if self.on_demand is not None:
+            self.on_demand(total)
         by_pages = sum(_bytes([each._replace(rows=0) for each in holdings[key]], bits[key]) for key in holdings)
         share = max(self.limit - total, 0) / max(by_pages, 1)
         for pool, count in needed.items():

@@ -3,24 +3,52 @@
 import asyncio
 import gc
 import os
+import secrets
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from tqdm.std import TqdmDefaultWriteLock
 from transformers import ContinuousBatchingManager
 
+from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.cli import main
 from hf_quant_cache.ops.backends import kernels
 
+from ..calibration.subjects import some_texts, tiny_model, tiny_tokenizer
 from ..processes import warm_context
 
+KEYS, NAME = ("sk-first-key", "sk-second-key"), "the/tiny-one"
+TEXTS = some_texts(100, 90, 120)
+TEXT = TEXTS[0]
+CONTEXT = 2**17
+MODEL, TOKENIZER = tiny_model(), tiny_tokenizer()
+MODEL.generation_config.eos_token_id = None
+
 _calls = Counter()  # In the model's process: what the C kernels were asked.
+
+
+def saved(folder, context=CONTEXT, **generation):
+    model = tiny_model()
+    model.config.max_position_embeddings = context
+    vars(model.generation_config).update({"eos_token_id": None} | generation, _from_model_config=False)
+    model.save_pretrained(folder / "model")
+    TOKENIZER.save_pretrained(folder / "model")
+    return folder / "model"
+
+
+def output_after(text, config="int4", **settings):
+    inputs = TOKENIZER.apply_chat_template([{"role": "user", "content": text}], return_tensors="pt")
+    cache = {"cache_config": Config.dynamic(config) if isinstance(config, str) else config} if config else {}
+    return MODEL.generate(**inputs, max_new_tokens=8, **cache, **settings)
+
+
+def generated(*args, **settings):
+    return TOKENIZER.decode(output_after(*args, **settings)[0, -8:], skip_special_tokens=True)
 
 
 def free_port():
@@ -36,8 +64,17 @@ def wait_for(condition):
 
 
 class Server:
-    def __init__(self, client, engine, folder, log):
-        self.client, self._engine, self.name, self._log = client, engine, str(folder), log
+    def __init__(self, client, engine, name, log):
+        self.client, self._engine, self.name, self._log = client, engine, name, log
+
+    def metrics(self):
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.client.get(self.url("/metrics"), cast_to=str))
+        return {each.name.removeprefix("hf_quant_cache_"): each.samples[0].value for each in families}
+
+    def url(self, path):
+        return str(self.client.base_url.join(path))
 
     def in_model(self, function):
         """Calls `function(model, processor)` in the model's process."""
@@ -47,35 +84,49 @@ class Server:
         return self._log.read_text()
 
     def chat(self, text, stream=False, **fields):
-        """The answer, why it ended, and its tokens."""
-        fields = {"model": self.name, "messages": [{"role": "user", "content": text}], "max_tokens": 8} | fields
-        return self._read(self.client.chat.completions, fields, stream)
+        """The answer, why it ended, and its tokens. Nothing is reused, since that may change it."""
+        return _first(self.ask(text, stream, **fields))
 
     def complete(self, text, stream=False, **fields):
-        return self._read(
-            self.client.completions, {"model": self.name, "prompt": text, "max_tokens": 8} | fields, stream
+        return _first(self.ask(None, stream, prompt=text, **fields))
+
+    def ask(self, text, stream=False, salt=None, key=None, **fields):
+        """A reply as if it had come whole, with each choice's `text`, `finish_reason` and chunks of `logprobs`."""
+        client = self.client if key is None else self.client.with_options(api_key=key)
+        is_chat = "prompt" not in fields
+        messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
+        fields = {"model": self.name, "max_tokens": 8} | ({"messages": messages} if is_chat else {}) | fields
+        fields["extra_body"] = {"cache_salt": salt or secrets.token_hex()} | fields.get("extra_body", {})
+        create = (client.chat.completions if is_chat else client.completions).create
+        if stream:
+            *chunks, last = create(**fields, stream=True, stream_options={"include_usage": True})
+        else:
+            chunks = [last := create(**fields)]
+        choices = defaultdict(lambda: SimpleNamespace(text="", finish_reason=None, logprobs=[]))
+        for part in (part for chunk in chunks for part in chunk.choices):
+            choice = choices[part.index]
+            assert choice.finish_reason is None
+            choice.text += ((part.delta if stream else part.message).content or "") if is_chat else part.text
+            choice.finish_reason = part.finish_reason
+            choice.logprobs += filter(None, [part.logprobs])
+        assert last.model == self.name
+        cached = last.usage.prompt_tokens_details.cached_tokens
+        return SimpleNamespace(
+            choices=[choices[index] for index in range(len(choices))], usage=last.usage, cached=cached
         )
 
-    @staticmethod
-    def _read(endpoint, fields, stream):
-        def text_of(choice):
-            return choice.text if "prompt" in fields else (choice.delta if stream else choice.message).content or ""
 
-        if stream:
-            *chunks, last = endpoint.create(**fields, stream=True, stream_options={"include_usage": True})
-        else:
-            chunks = [last := endpoint.create(**fields)]
-        text = "".join(text_of(chunk.choices[0]) for chunk in chunks)
-        return text, chunks[-1].choices[0].finish_reason, last.usage.completion_tokens
+def _first(reply):
+    return reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens
 
 
 @contextmanager
-def serving(folder, *flags):
+def serving(folder, *flags, log=None):
     import openai
     import uvicorn
     from transformers.cli.serving import model_manager
 
-    context, log = warm_context(), folder.parent / "model.log"
+    context, log = warm_context(), log or folder.parent / "model.log"
     port, codes = free_port(), []
     command = ["serve", str(folder), "--device", "cpu", "--port", str(port), *map(str, flags)]
     thread = threading.Thread(target=lambda: codes.append(main(command)), daemon=True)
@@ -89,9 +140,9 @@ def serving(folder, *flags):
     try:
         assert not codes and servers[0].servers[0].sockets[0].getsockname() == ("127.0.0.1", port)
         direct = openai.DefaultHttpxClient(trust_env=False)  # Never through a proxy.
-        options = {"api_key": "none", "http_client": direct, "max_retries": 0, "timeout": 120}
+        options = {"api_key": KEYS[0], "http_client": direct, "max_retries": 0, "timeout": 120}
         with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", **options) as client:
-            yield Server(client, engines[0], folder, log)
+            yield Server(client, engines[0], NAME if NAME in flags else str(folder), log)
     finally:
         for server in servers:
             server.should_exit = True
@@ -106,15 +157,11 @@ def kernel_calls(model, processor):
     return calls
 
 
-def has_a_progress_semaphore(model, processor):
-    return hasattr(TqdmDefaultWriteLock, "mp_lock")
-
-
 def pages(model, processor):
     gc.unfreeze()  # The server hides its long-lived objects from the collector.
     [manager] = [each for each in gc.get_objects() if issubclass(type(each), ContinuousBatchingManager)]
     tables = manager.batch_processor.cache.cache_allocators["full_attention"].block_table
-    return {"held": sum(map(len, list(tables.values()))), "stats": manager.stats(), "dtype": manager.cache_config.dtype}
+    return sum(map(len, list(tables.values())))
 
 
 def _watch(patch, owner):

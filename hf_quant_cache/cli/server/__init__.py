@@ -1,47 +1,71 @@
 """transformers' server on our cache.
 
-It has an API process, which runs `handlers`, and a process for the model, which `loader` hands to our `runners`.
+It has an API process, which runs `handlers`, and a process for the model, which `loader` hands to a `runner`:
+`sequential` or `batching`. `protocol` has what passes between the two.
 """
 
 import gc
 import inspect
+import signal
 import socket
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import typer
 import uvicorn
 from transformers import PreTrainedConfig
 from transformers.cli.serve import Serve
-from transformers.cli.serving.model_manager import ModelLoader, ModelManager
+from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import GenerationState, freeze_garbage_collector, set_serve_log_level
 
-from ...config import CompressedTensorsQuantizedCacheConfig as Config
 from ...layer_specs import context_length
-from .handlers import build_app
+from .app import Models, build_app
 from .loader import QuantizingLoader
+from .protocol import ApiOptions, CacheOptions
 
 _SECONDS_BETWEEN_CHECKS = 5
 
 
-def serve(settings: Config | dict[str, Any], flags: Sequence[str]) -> None:
+def serve(cache: CacheOptions, api: ApiOptions, flags: Sequence[str]) -> None:
     """`flags` are those of `transformers serve`."""
 
     def start(**options: Any) -> None:
         if options["force_model"] is None:
             raise ValueError("Name the model to serve: hf-quant-cache serve MODEL.")
-        _QuantizedServe(settings, **options)
+        if options["continuous_batching"] and cache.budget:
+            _check_budget_of_pages(cache.budget, options["cb_num_blocks"])
+        _QuantizedServe(cache, api, **options)
 
     start.__signature__ = inspect.signature(Serve)  # type: ignore[attr-defined]
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command()(start)
     try:
-        typer.main.get_command(app).main(flags, "hf-quant-cache serve")
+        with _exiting_on_sigterm():
+            typer.main.get_command(app).main(flags, "hf-quant-cache serve")
     except RuntimeError as error:  # How the server reports whatever went wrong in the model's process.
         raise ValueError(str(error).removeprefix("ValueError: ")) from error
     except SystemExit as end:
         if end.code:
             raise
+
+
+def _check_budget_of_pages(budget: dict[str, Any], blocks: int | None) -> None:
+    if blocks is not None:
+        raise ValueError("--max-cache-memory and --cb-num-blocks both say how large the cache is. Leave one out.")
+    if budget["evict"]:
+        raise ValueError("--evict does not go with --continuous-batching, where requests wait for memory.")
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """uvicorn raises the signal again once it has stopped. Dying of it would leave the queues' semaphores behind."""
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            restore.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit()))
+        yield
 
 
 class _GenerationState(GenerationState):
@@ -51,8 +75,8 @@ class _GenerationState(GenerationState):
 
 
 class _QuantizedServe(Serve):
-    def __init__(self, settings: Config | dict[str, Any], **options: Any) -> None:
-        self._settings = settings
+    def __init__(self, cache: CacheOptions, api: ApiOptions, **options: Any) -> None:
+        self._cache, self._api = cache, api
         super().__init__(**options)  # It builds its loader, and then serves.
 
     @property
@@ -70,17 +94,19 @@ class _QuantizedServe(Serve):
 
     @loader.setter
     def loader(self, stock: ModelLoader) -> None:
-        self._loader = QuantizingLoader(stock, self._settings, self.generation_state._compile)
+        self._loader = QuantizingLoader(stock, self._cache, self.generation_state._compile)
 
     def run(self, socket: socket.socket | None = None, engine_connection: Any = None) -> None:
         """One API process. If there are several, they get the socket and the model's process that they share."""
         set_serve_log_level(self.log_level, self.enable_log_requests)
-        models = ModelManager(self.loader, self.generation_state, -1, self.force_model, engine_connection)
+        models = Models(
+            self.loader, self.generation_state, -1, self.force_model, engine_connection, name=self._api.name
+        )
 
         async def end_with_the_model() -> None:
             server.should_exit |= models.is_dead
 
-        app = build_app(models, self.chat_template_kwargs, self.decision_config, self.enable_cors)
+        app = build_app(models, self._api, self.chat_template_kwargs, self.decision_config, self.enable_cors)
         checks: dict[str, Any] = {"callback_notify": end_with_the_model, "timeout_notify": _SECONDS_BETWEEN_CHECKS}
         server = uvicorn.Server(uvicorn.Config(app, self.host, self.port, log_level="info", **checks))
         freeze_garbage_collector()

@@ -1,10 +1,14 @@
-"""In the API process: one request's tokens on their way to the client, up to its first stop string."""
+"""In the API process: a request's tokens become the text of its choices, each up to its first stop string."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, NamedTuple
 
-from transformers.cli.serving.utils import Detokenizer, _StreamError, build_response_parser, prompt_length
+from tokenizers.decoders import DecodeStream
+from transformers.cli.serving.utils import Detokenizer, ToolCall, prompt_length
+
+from .protocol import Order, Token
 
 
 class StopFilter:
@@ -29,100 +33,122 @@ class StopFilter:
         return held
 
 
+class Scored(NamedTuple):
+    offset: int  # Of the token, in its choice's text.
+    logprobs: list[tuple[int, float]]  # See `Token`.
+
+
+class Piece(NamedTuple):
+    choice: "Choice"
+    item: str | ToolCall | None  # Text, `ReasoningText` or a tool call. None is the choice's end.
+    scored: Sequence[Scored] = ()  # The tokens that begin in this text.
+
+
+class Choice(Detokenizer):
+    """Stop strings and log-probabilities are about the answer's text, and not its reasoning or its tool calls."""
+
+    def __init__(
+        self, index: int, tokenizer: Any, parser: Any, stops: Sequence[str], send: Callable[[Piece], None]
+    ) -> None:
+        self.index, self.stops, self._send = index, StopFilter(stops), send
+        self.tokens, self.calls = list[int](), list[ToolCall]()
+        self.finish_reason: str | None = None
+        self._decoded = self._sent = 0  # Characters of text.
+        self._unsent = deque[Scored]()
+        super().__init__(tokenizer, self, parser)
+
+    def go_on_from(self, prompt: list[int]) -> None:
+        """Many tokenizers drop the space before the first word of a text."""
+        self._decode_stream = DecodeStream(prompt, skip_special_tokens=True)
+
+    def take(self, token: Token) -> None:
+        if self.finish_reason is None:
+            self.tokens.append(token.id)
+            if token.logprobs:
+                self._unsent.append(Scored(self._decoded, token.logprobs))
+            self.put_token(token.id)
+        if token.finish_reason is not None:
+            self.close(token.finish_reason)
+
+    def close(self, reason: str) -> None:
+        if self.finish_reason is None:
+            self.end()
+            self._finish("tool_calls" if self.calls else reason)
+
+    def put_nowait(self, item: Any) -> None:
+        """What the parent has decoded, or None at the end."""
+        if self.finish_reason is not None:
+            return
+        is_text = type(item) is str
+        self._decoded += len(item) if is_text else 0
+        if text := self.stops.feed(item) if is_text else self.stops.flush():
+            self._sent += len(text)
+            count = sum(each.offset < self._sent for each in self._unsent)
+            self._send(Piece(self, text, [self._unsent.popleft() for _ in range(count)]))
+        if self.stops.has_stopped:
+            self._finish("stop")
+        elif not is_text and item is not None:
+            self._unsent.clear()
+            self.calls += [item] if isinstance(item, ToolCall) else []
+            self._send(Piece(self, item))
+
+    def _finish(self, reason: str) -> None:
+        if self.finish_reason is None:
+            self.finish_reason = reason
+            self._send(Piece(self, None))
+
+
 class Answer:
-    """Stands in for the model's `EngineClient` in one request, and adds `finish_reason` to its settings."""
+    cached_tokens = 0
+    _error: Exception | None = None
 
-    def __init__(self, engine: Any, parses: bool) -> None:
-        self._engine, self._parses = engine, parses
-        self.stream: Stream | None = None
+    def __init__(self, engine: Any, inputs: Any, order: Order, stops: list[str], parser: Callable[[], Any]) -> None:
+        self._engine, self.inputs, self.order, self.prompt_tokens = engine, dict(inputs), order, prompt_length(inputs)
+        self.tokenizer = getattr(engine.processor, "tokenizer", engine.processor)._tokenizer
+        self._pieces = asyncio.Queue[Piece | None]()
+        send = self._pieces.put_nowait
+        self.choices = [Choice(index, self.tokenizer, parser(), stops, send) for index in range(order.choices)]
+        self._has_begun = asyncio.Event()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
 
-    def generate_streaming(
-        self, inputs: Any, settings: dict[str, Any], response_parser: Any = None
-    ) -> tuple[asyncio.Queue[Any], "Stream"]:
-        self.stream = Stream(self._engine, inputs, settings, response_parser)
-        return self.stream.items, self.stream
-
-    async def generate_non_streaming(self, inputs: Any, settings: dict[str, Any]) -> tuple[str, int, list[int]]:
-        if not settings["stop_strings"]:
-            text, prompt, tokens = await self._engine.generate_non_streaming(inputs, _for_the_model(settings))
-            settings["finish_reason"] = _finish_reason(self._engine, settings, tokens)
-            return text, prompt, tokens
-        parser = build_response_parser(self.processor, self.model_config, inputs["input_ids"]) if self._parses else None
-        _, stream = self.generate_streaming(inputs, settings, parser)
-        await stream.until(stream.has_ended)
-        text = (
-            stream.text if stream.stops.has_stopped else self.processor.decode(stream.tokens, skip_special_tokens=True)
-        )
-        return text, prompt_length(inputs), stream.tokens
-
-
-class Stream(Detokenizer):
-    """Stop strings count in the answer's text, and not in its reasoning or its tool calls."""
-
-    def __init__(self, engine: Any, inputs: Any, settings: dict[str, Any], parser: Any) -> None:
-        self._engine, self._settings = engine, settings
-        self.items, self.stops = asyncio.Queue[Any](), StopFilter(settings["stop_strings"])
-        self.has_begun, self.has_ended = asyncio.Event(), asyncio.Event()
-        self.tokens: list[int] = []
-        self.text = ""
-        self._error: Exception | None = None
-        super().__init__(getattr(engine.processor, "tokenizer", engine.processor)._tokenizer, self, parser)
-        self.task = asyncio.create_task(self._run(dict(inputs), _for_the_model(settings)))
-
-    async def until(self, event: asyncio.Event) -> None:
-        """Raises the request's error, if it failed first."""
-        try:
-            await event.wait()
-        except asyncio.CancelledError:  # The client has left.
-            self.cancel()
-            raise
+    async def begin(self) -> None:
+        """Waits for the first token, so that what the model's process refuses gets its status even if streamed."""
+        self._task = asyncio.create_task(self._run())
+        handling = asyncio.current_task()
+        assert handling is not None
+        handling.add_done_callback(lambda _: self._task.cancel())  # However it ends, as when the client leaves.
+        await self._has_begun.wait()
         if self._error is not None:
             raise self._error
 
-    def put_token(self, token: int) -> None:
-        if not self.has_ended.is_set():
-            self.tokens.append(token)
-            super().put_token(token)
-            self.has_begun.set()
+    async def __aiter__(self) -> AsyncIterator[list[Piece]]:
+        """All that has arrived, each time."""
+        while True:
+            pieces = [await self._pieces.get(), *(self._pieces.get_nowait() for _ in range(self._pieces.qsize()))]
+            yield list(filter(None, pieces))
+            if pieces[-1] is None:
+                break
+        if self._error is not None:
+            raise self._error
 
-    def put_nowait(self, item: Any) -> None:
-        """What the parent has decoded: text, reasoning, a tool call, or None at the end."""
-        if self.has_ended.is_set():
-            return
-        if text := self.stops.feed(item) if type(item) is str else self.stops.flush():
-            self.text += text
-            self.items.put_nowait(text)
-        if self.stops.has_stopped:
-            self._end(None, "stop")
-            self.cancel()
-        elif item is None:
-            self._end(None, _finish_reason(self._engine, self._settings, self.tokens))
-        elif type(item) is not str:
-            self.items.put_nowait(item)
+    def put_token(self, token: Token) -> None:
+        """The engine calls this."""
+        self.cached_tokens = token.cached_tokens
+        self.choices[token.choice].take(token)
+        self._has_begun.set()
+        if all(each.finish_reason for each in self.choices) and any(each.stops.has_stopped for each in self.choices):
+            self._task.cancel()
 
-    async def _run(self, inputs: dict[str, Any], settings: dict[str, Any]) -> None:
+    async def _run(self) -> None:
         try:
-            await self._engine._send_request("generate", (inputs, settings), streamer=self)
-            self.end()
+            await self._engine._send_request("generate", (self.inputs, self.order), streamer=self)
+            for choice in self.choices:
+                choice.close("length")
         except Exception as error:
             self._error = error
-            self._end(_StreamError(str(error)), None)
-
-    def _end(self, last_item: object, finish_reason: str | None) -> None:
-        self._settings["finish_reason"] = finish_reason
-        self.items.put_nowait(last_item)
-        self.has_begun.set()
-        self.has_ended.set()
-
-
-def _for_the_model(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name != "stop_strings"}
-
-
-def _finish_reason(engine: Any, settings: dict[str, Any], tokens: list[int]) -> str:
-    """By the last token, since the model's process may have lowered the limit."""
-    ends = settings.get("eos_token_id", engine.generation_config.eos_token_id)
-    return "stop" if set(tokens[-1:]) & set(ends if isinstance(ends, list) else [ends]) else "length"
+        finally:
+            self._has_begun.set()
+            self._pieces.put_nowait(None)

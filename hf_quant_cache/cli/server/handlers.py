@@ -1,91 +1,101 @@
-"""transformers' endpoints, with our reading of a request's fields and our `Answer`."""
+"""The endpoints that generate text: from a request's body to its prompt, its `Answer` and its reply."""
 
-import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI
-from fastapi.responses import JSONResponse
-from transformers import GenerationConfig
-from transformers.cli.serving import chat_completion, completion, response, systemone, transcription
-from transformers.cli.serving.model_manager import ModelManager
-from transformers.cli.serving.server import build_server
-from transformers.cli.serving.utils import BaseHandler, prompt_length
+from jinja2 import TemplateError
+from transformers.cli.serving.response import ResponseHandler
+from transformers.cli.serving.utils import (
+    BaseHandler,
+    _unwrap_ids,
+    build_response_parser,
+    parse_assistant_message,
+    prompt_length,
+)
 
 from .answer import Answer
-from .fields import READ, settings_of
+from .fields import ChatFields, CompletionFields, Fields, ResponseFields, TemplateFields
+from .gate import authorization
+from .messages import checked_messages, checked_tools
+from .protocol import Refusal
+from .replies import ChatReply, CompletionReply
+from .responses import ResponseReply
 
 
 class _Handler(BaseHandler):
-    _parses_answers = True  # Into reasoning, text and tool calls.
+    model_manager: Any
+    _prompt_field: str
+
+    def _answer(
+        self, request_id: str, fields: Fields, engine: Any, inputs: Any, parser: Callable[[], Any] = lambda: None
+    ) -> Answer:
+        order, stops = fields.order(engine.generation_config, authorization.get())
+        try:
+            self._check_prompt_length(engine, inputs)
+        except ValueError as error:
+            raise Refusal(str(error), self._prompt_field, "context_length_exceeded") from error
+        if not prompt_length(inputs):
+            raise Refusal("The prompt has no tokens.", self._prompt_field, "invalid_value")
+        body = fields.model_dump(exclude={"cache_salt"}, exclude_unset=True, warnings=False)
+        self._log_request(request_id, engine, inputs, order.settings, fields.stream, body)
+        return Answer(engine, inputs, order, stops, parser)
+
+    async def _chat(
+        self, request_id: str, fields: TemplateFields, messages: Callable[[], list[dict[str, Any]]]
+    ) -> tuple[Answer, Callable[..., Any]]:
+        """The answer, and a parser for all its tokens at once."""
+        engine = self.model_manager.get_engine(fields.model)
+        tools = checked_tools(fields, engine.processor)
+        with self._reading_the_prompt():
+            checked = checked_messages(messages(), self._prompt_field, engine)
+            arguments = {"tools": tools, "chat_template_kwargs": fields.chat_template_kwargs}
+            inputs = await self.run_in_thread(self.render_messages, engine, checked, arguments)
+        model, prompt = (engine.processor, engine.model_config), {"input_ids": inputs["input_ids"], "tools": tools}
+        answer = self._answer(request_id, fields, engine, inputs, partial(build_response_parser, *model, **prompt))
+        return answer, partial(parse_assistant_message, *model, **prompt)
+
+    @contextmanager
+    def _reading_the_prompt(self) -> Iterator[None]:
+        """Templates, tokenizers and decoders of images raise whatever a malformed prompt makes them run into."""
+        try:
+            yield
+        except Refusal:
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError, OSError, TemplateError) as error:
+            message = f"Cannot make a prompt of `{self._prompt_field}`: {type(error).__name__}: {error!s:.500}"
+            raise Refusal(message, self._prompt_field, "invalid_value") from error
+
+
+class Chat(_Handler):
+    _prompt_field = "messages"
 
     async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
-        reply = await super().handle_request(body, request_id)
-        return await reply if body.get("stream") else reply
-
-    def _build_generation_kwargs(self, body: dict[str, Any], defaults: GenerationConfig) -> dict[str, Any]:
-        return settings_of(body, defaults)
-
-    def _check_prompt_length(self, engine: Any, inputs: Any) -> None:
-        super()._check_prompt_length(engine, inputs)
-        if not prompt_length(inputs):
-            raise ValueError("The prompt has no tokens.")
-
-    async def _streaming(self, request_id: str, engine: Any, *args: Any) -> Any:
-        """The status goes out with the first token, so that a request which the model's process refuses gets a 400."""
-        reply = super()._streaming(request_id, answer := Answer(engine, self._parses_answers), *args)
-        assert answer.stream is not None
-        await answer.stream.until(answer.stream.has_begun)
-        return reply
-
-    async def _non_streaming(self, request_id: str, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        reply = await super()._non_streaming(
-            request_id, answer := Answer(engine, self._parses_answers), *args, **kwargs
-        )
-        if answer.stream is None or not answer.stream.stops.has_stopped:
-            return reply
-        body = json.loads(reply.body)
-        self._set_text(body, answer.stream.text)  # A parser reads the tokens, and they hold the stop string.
-        return JSONResponse(body)
-
-    def _set_text(self, body: dict[str, Any], text: str) -> None:
-        """Nothing, where the reply was not parsed."""
-
-    @staticmethod
-    def _get_finish_reason(settings: dict[str, Any], tokens: int, tool_calls: bool = False) -> str:
-        return "tool_calls" if tool_calls else settings["finish_reason"]
+        fields = ChatFields.of(body)
+        answer, parse = await self._chat(request_id, fields, lambda: fields.messages)
+        return await ChatReply(answer, request_id, self.model_manager.name, parse).send(fields)
 
 
-class _Chat(_Handler, chat_completion.ChatCompletionHandler):
-    _unused_fields = chat_completion.UNUSED_CHAT_COMPLETION_FIELDS - READ
+class Responses(_Handler):
+    _prompt_field = "input"
 
-    def _set_text(self, body: dict[str, Any], text: str) -> None:
-        body["choices"][0]["message"]["content"] = text
-
-
-class _Completion(_Handler, completion.CompletionHandler):
-    _unused_fields, _parses_answers = completion.UNUSED_LEGACY_COMPLETION_FIELDS - READ, False
+    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
+        fields = ResponseFields.of(body)
+        answer, _ = await self._chat(request_id, fields, partial(ResponseHandler._normalize_input, dict(fields)))
+        return await ResponseReply(answer, request_id, self.model_manager.name, fields).send(fields)
 
 
-class _Response(_Handler, response.ResponseHandler):
-    _unused_fields = response.UNUSED_RESPONSE_FIELDS - READ
+class Completions(_Handler):
+    _prompt_field = "prompt"
 
-    def _set_text(self, body: dict[str, Any], text: str) -> None:
-        next(item for item in body["output"] if item["type"] == "message")["content"][0]["text"] = text
-
-
-def build_app(
-    models: ModelManager, template_kwargs: dict[str, Any], decision_config: str | None, cors: bool
-) -> FastAPI:
-    shared = models, models.generation_state, template_kwargs
-    decisions = systemone.SystemOneHandler(*shared, decision_config=decision_config)
-    audio = transcription.TranscriptionHandler(models)
-    app = build_server(models, _Chat(*shared), _Completion(*shared), _Response(*shared), audio, decisions, cors)
-    app.add_exception_handler(ValueError, partial(_error_reply, 400, "invalid_request_error"))
-    app.add_exception_handler(RuntimeError, partial(_error_reply, 500, "server_error"))  # From the model's process.
-    return app
-
-
-def _error_reply(status: int, kind: str, request: object, error: Exception) -> JSONResponse:
-    """In OpenAI's shape, since its client shows no other."""
-    return JSONResponse({"error": {"message": str(error), "type": kind, "param": None, "code": None}}, status)
+    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
+        fields = CompletionFields.of(body)
+        engine, prompt = self.model_manager.get_engine(fields.model), "".join(fields.prompt)
+        tokenizer = getattr(engine.processor, "tokenizer", engine.processor)
+        with self._reading_the_prompt():
+            inputs = await self.run_in_thread(tokenizer, prompt, return_tensors=None if engine.use_cb else "pt")
+        answer = self._answer(request_id, fields, engine, inputs)
+        for choice in () if engine.model_config.is_encoder_decoder else answer.choices:
+            choice.go_on_from(_unwrap_ids(inputs["input_ids"]))
+        return await CompletionReply(answer, request_id, self.model_manager.name, prompt).send(fields)
