@@ -59,6 +59,12 @@ FAMILIES = {
     "Gemma 4": ("gemma4_text", _GQA | _MIXED | _SHARED_KV | {"head_dim": 256, "global_head_dim": 512}),
     "gpt-oss": ("gpt_oss", _GQA | _MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "DeepSeek V3": ("deepseek_v3", _LATENT),
+    "MiniCPM3": (
+        "minicpm3",
+        _LATENT | {"kv_lora_rank": 64, "qk_rope_head_dim": 16, "scale_emb": 1, "scale_depth": 1.4},
+    ),
+    "GLM 4 MoE Lite": ("glm4_moe_lite", _LATENT | {"mlp_layer_types": ["dense"] * 2, "v_head_dim": 32}),
+    "DiffLlama": ("diffllama", _GQA),
     "Qwen 3.5": (
         "qwen3_5_text",
         _GQA | _LINEAR | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     Cache,
     DynamicCache,
-    LlamaConfig,
     PreTrainedConfig,
     PreTrainedModel,
     QuantizedCache,
@@ -20,15 +20,19 @@ from ..cache import CompressedTensorsCache
 from ..config import DYNAMIC_FORMATS
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 
-# Llama shapes with random weights, which need no download. Speed does not depend on the values.
-_SHAPE_FIELDS = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
-    "num_attention_heads", "num_key_value_heads", "head_dim",
-)  # fmt: skip
+
+def _shape(*sizes: int, kind: str = "llama", **others: Any) -> dict[str, Any]:
+    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    return dict(zip(names.split(), sizes, strict=True), model_type=kind, **others)
+
+
+# Random weights need no download, and speed does not depend on their values.
 RANDOM_MODELS = {
-    "random-llama-3.1-8b": (128256, 4096, 14336, 32, 32, 8, 128),
-    "random-attention": (64, 64, 64, 1, 32, 8, 128),  # One layer with the same heads, and next to no weights.
-    "random-toy": (64, 64, 64, 1, 2, 1, 32),
+    "random-llama-3.1-8b": _shape(128256, 4096, 14336, 32, 32, 8, head_dim=128),
+    "random-attention": _shape(64, 64, 64, 1, 32, 8, head_dim=128),  # One layer of those heads, and next to no weights.
+    # One attention layer of DeepSeek V2 Lite, with its projections.
+    "random-latent": _shape(64, 2048, 64, 1, 16, 16, kind="deepseek_v3", q_lora_rank=None, first_k_dense_replace=1),
+    "random-toy": _shape(64, 64, 64, 1, 2, 1, head_dim=32),
 }
 
 
@@ -79,7 +83,7 @@ def is_installed(name: str, config: PreTrainedConfig) -> bool:
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     if name in RANDOM_MODELS:
-        config = LlamaConfig(**dict(zip(_SHAPE_FIELDS, RANDOM_MODELS[name], strict=True)))
+        config = AutoConfig.for_model(**RANDOM_MODELS[name])
         with device:
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     else:

@@ -1,6 +1,7 @@
 """What `update()` returns: keys and values that attention reads as codes, and anything else dequantizes."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from ..ops import Context, Exact, Scoring, Store
 from ..ops.arguments import POSITION_LIMIT, Pair
 from ..ops.dispatch import attention_problem
 from ..storage import SHORT_STEP, Sequences, Step
-from ..storage.step import plan_step
 
 _is_compiling, _make_wrapper = torch.compiler.is_compiling, Tensor._make_wrapper_subclass
 
@@ -26,6 +26,16 @@ class Routes:
     def counts(self) -> tuple[int, int]:
         fused, dequantized = (0, 0) if self.on_device is None else self.on_device.tolist()
         return self.fused + fused, self.dequantized + dequantized
+
+
+class Source(Protocol):
+    """What a pair of stand-ins stands for."""
+
+    step: Step
+    states: Pair | None
+
+    def dequantized(self) -> Pair: ...
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor | str: ...
 
 
 class History:
@@ -47,16 +57,14 @@ class History:
             keys, values = (side.detach() for side in self._read())  # Dynamo marks only an operation's sole result.
             self._count(fused=0, dequantized=1)
             self._is_counted = True
+            keys.quantized_source, values.quantized_source = (self, 0), (self, 1)  # type: ignore[attr-defined]
         else:
-            device = self.sequences.device
-            keys = _make_wrapper(LazyStates, key_shape, dtype=dtype, device=device)
-            values = _make_wrapper(LazyStates, value_shape, dtype=dtype, device=device)
-        keys.quantized_source, values.quantized_source = (self, 0), (self, 1)  # type: ignore[attr-defined]
-        return (keys, values) if self.gradient_source is None else (self._guarded(keys), self._guarded(values))
+            keys, values = stand_ins(self, key_shape, value_shape, dtype, self.sequences.device)
+        return (keys, values) if self.gradient_source is None else (self.guarded(keys), self.guarded(values))
 
     def plain(self) -> Pair:
         keys, values = self.dequantized()
-        return self._guarded(keys), self._guarded(values)
+        return self.guarded(keys), self.guarded(values)
 
     def dequantized(self) -> Pair:
         if self.states is None:
@@ -83,12 +91,17 @@ class History:
                 sequences.pending.pop(layer, None)
                 self.routes.fused += 1
             return output
-        if self.own is not None and self.own[0].shape[2] != query.shape[2]:
-            if query.shape[2] > SHORT_STEP or self.in_graph:
+        if self.own is not None and (self.in_graph or _is_compiling()):
+            scoring = scoring._replace(chosen=None)
+        if self.own is not None and (self.own[0].shape[2] != query.shape[2] or scoring.chosen is not None):
+            if scoring.chosen is None and (query.shape[2] > SHORT_STEP or self.in_graph):
                 return "A long step has more or fewer queries than keys."
-            # A layer that borrows keys may run only for the last tokens, which are stored by now.
-            step = plan_step(self.step.written._replace(window=self.step.read.window + 1), query.shape[2])
-            last = History(sequences, layer, step, self.routes, self.serial)
+            # The step's own tokens are stored by now. So they can be chosen, and a layer that borrows keys can run for
+            # the last ones alone.
+            stored = self.step.written._replace(
+                window=min(self.step.read.window + query.shape[2], self.step.read.columns)
+            )
+            last = History(sequences, layer, Step(0, False, False, stored, stored, None), self.routes, self.serial)
             last.gradient_source = self.gradient_source
             return last.attend(query, scoring)
         rows, options = query, scoring
@@ -100,7 +113,7 @@ class History:
             return output
         self._count(fused=1, dequantized=-1 if self._is_counted else 0)
         self._is_counted = False
-        return self._guarded(output, query, scoring.mask, scoring.sinks)
+        return self.guarded(output, query, scoring.mask, scoring.sinks)
 
     def _read(self) -> Pair:
         states, context = self._with_pages(ops.read), self.step.read
@@ -129,7 +142,8 @@ class History:
                     )
             return operation(self.before[0] or store, context._replace(exact=exact), *arguments)
 
-    def _guarded(self, result: Tensor, *inputs: Tensor | None) -> Tensor:
+    def guarded(self, result: Tensor, *inputs: Tensor | None) -> Tensor:
+        """The result, with a backward pass that raises if any of its inputs needs a gradient."""
         if torch.is_grad_enabled() and not _is_compiling():
             for source in (self.gradient_source, *inputs):
                 if source is not None and source.requires_grad:
@@ -147,11 +161,20 @@ class History:
                     counter.add_(count)
 
 
+def stand_ins(
+    source: Source, key_shape: tuple[int, ...], value_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Pair:
+    keys: Any = _make_wrapper(LazyStates, key_shape, dtype=dtype, device=device)
+    values: Any = _make_wrapper(LazyStates, value_shape, dtype=dtype, device=device)
+    keys.quantized_source, values.quantized_source = (source, 0), (source, 1)
+    return keys, values
+
+
 def _attend(store: Store, context: Context, query: Tensor, scoring: Scoring, own: Pair | None) -> Tensor | str:
     return attention_problem(store, context, query, scoring) or ops.attend(store, context, query, scoring, None, own)
 
 
-def shared_history(keys: Any, values: Any) -> History | None:
+def shared_history(keys: Any, values: Any) -> Source | None:
     """The history that `keys` and `values` stand for, if they are an untouched pair."""
     key_source, value_source = getattr(keys, "quantized_source", None), getattr(values, "quantized_source", None)
     if key_source is None or value_source is None:
@@ -161,7 +184,9 @@ def shared_history(keys: Any, values: Any) -> History | None:
         return None
     # Cross-attention reads `layer.keys` and `layer.values` one by one.
     is_alike = history is other or (
-        history.sequences is other.sequences and (history.layer, history.serial) == (other.layer, other.serial)
+        type(history) is type(other) is History
+        and history.sequences is other.sequences
+        and (history.layer, history.serial) == (other.layer, other.serial)
     )
     return history if is_alike else None
 
@@ -169,7 +194,10 @@ def shared_history(keys: Any, values: Any) -> History | None:
 class LazyStates(Tensor):
     """A read-only tensor that dequantizes its history at the first operation on it."""
 
-    quantized_source: tuple[History, int]  # And 0 for its keys or 1 for its values.
+    quantized_source: tuple[Source, int]  # And 0 for its keys or 1 for its values.
+    is_writable = False
+    # Gets each operation first, and may answer it without dequantizing.
+    defer: ClassVar[Callable[[Any, Any, dict[str, Any]], Tensor | None] | None] = None
 
     # Otherwise even `.shape` goes through Python.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -181,17 +209,22 @@ class LazyStates(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if LazyStates.defer is not None and (result := LazyStates.defer(func, args, kwargs)) is not None:
+            return result
         if func._schema.is_mutable:
             for index, parameter in enumerate(func._schema.arguments):
                 given = args[index] if index < len(args) else kwargs.get(parameter.name)
                 is_written = parameter.alias_info is not None and parameter.alias_info.is_write
-                if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
+                lazy = [leaf for leaf in tree_leaves(given) if is_written and isinstance(leaf, LazyStates)]
+                if any(not leaf.is_writable or torch.Tag.inplace_view in func.tags for leaf in lazy):
                     _refuse_write()
-        args, kwargs = tree_map_only(cls, cls._plain, (args, kwargs))
+        args, kwargs = tree_map_only(LazyStates, lambda each: each._plain(), (args, kwargs))
         return func(*args, **kwargs)
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        _refuse_write()
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not self.is_writable:
+            _refuse_write()
+        self._plain()[index] = value
 
     # These read memory without going through the dispatcher.
 

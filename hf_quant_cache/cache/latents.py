@@ -1,7 +1,9 @@
 """Latent attention caches one head, which may be wider than the kernels take, or empty. It is stored as several."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -44,3 +46,12 @@ def fold(states: Tensor, widths: Widths) -> Tensor:
 
 def unfold(states: Tensor, width: int) -> Tensor:
     return states.transpose(1, 2).flatten(2)[:, None, :, :width]
+
+
+def unfold_pair(latent: Tensor, rotary: Tensor, widths: Widths) -> tuple[Tensor, Tensor]:
+    """One head is left as it is, so that attention can still read it as codes. Its rotary part is empty."""
+    if latent.shape[1] > 1:
+        return unfold(latent, widths[0]), unfold(rotary, widths[1])
+    empty: Any = torch.empty(*rotary.shape[:3], 0, dtype=rotary.dtype, device=rotary.device)
+    empty.quantized_source = getattr(rotary, "quantized_source", None)
+    return latent, empty

@@ -84,7 +84,7 @@ class QuantizedLayer(CacheLayerMixin):
         if widths := latents.widths_to_fold(key_states, value_states):
             keys, values = self._step(latents.fold(key_states, widths), latents.fold(value_states, widths), round_trip)
             self.latent_widths = widths
-            return latents.unfold(keys, widths[0]), latents.unfold(values, widths[1])
+            return latents.unfold_pair(keys, values, widths)
         return self._step(key_states, value_states, round_trip)
 
     def _step(self, keys: Tensor, values: Tensor, round_trip: bool) -> Pair:

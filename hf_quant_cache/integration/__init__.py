@@ -3,7 +3,9 @@
 from functools import partial
 
 from ..cache import CompressedTensorsCache
-from . import attention_name, patch
+from ..cache.history import LazyStates
+from . import attention_name, inline_attention, patch
+from .latent_attention import watch_latent_modules
 from .patches import BORROWED, PATCHES
 
 __all__ = ["install", "uninstall"]
@@ -16,12 +18,14 @@ def install() -> None:
     patch.active[:] = PATCHES
     patch.install(patch.When.IMPORT)
     attention_name.register()
-    CompressedTensorsCache._on_creation[:] = [partial(patch.install, patch.When.FIRST_CACHE)]
+    LazyStates.defer = inline_attention.defer
+    CompressedTensorsCache._on_creation[:] = [partial(patch.install, patch.When.FIRST_CACHE), watch_latent_modules]
 
 
 def uninstall() -> None:
     """Remove every hook. Existing caches keep working, by the dequantizing route."""
     patch.active.clear()
+    LazyStates.defer = None
     attention_name.unregister()
     for each in PATCHES:
         each.remove()

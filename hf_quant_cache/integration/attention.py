@@ -20,6 +20,7 @@ from . import conventions, steps
 from .conventions import Attention, Keywords
 from .eager_check import agrees_with_kernel
 from .keywords import is_read_by
+from .sparse import with_chosen_tokens
 
 NAME = "hf_quant_cache"
 
@@ -42,11 +43,14 @@ def _fused_or_else(function: Attention, convention: Convention, /, *args: Any, *
         scoring = convention(function, module, query, history.step.read.columns, mask, keywords)
         if convention is conventions.eager and not isinstance(scoring, str):
             scoring = _objection_to_skipping(function, module, query, values, mask, keywords) or scoring
+        if not isinstance(scoring, str) and ("indices" in keywords or "block_indices" in keywords):
+            scoring = with_chosen_tokens(scoring, module, keywords)
         output = scoring if isinstance(scoring, str) else history.attend(query, scoring)
         if not isinstance(output, str):
             return output, None
-        if (step := steps.current()) is not None:
-            step.why_dequantized = output
+        steps.note_dequantizing(output)
+        if not torch.compiler.is_compiling():
+            history.dequantized()  # Or views of the keys would be stand-ins too, which other kernels cannot read.
     return function(*args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from ..checkpoint.weight_scales import check_weights
 from ..layer_specs import LayerSpec
 from . import step_inputs
 from .cache_request import resolve
+from .latent_attention import watch_latent_modules
 
 # These build or join masks in their own way, and fail with transformers' static cache too. Nothing in their classes
 # tells them from the many that work without declaring so.
@@ -37,6 +38,7 @@ def check_takes_our_cache(model: PreTrainedModel) -> None:
                 "Use transformers' default cache for this model."
             )
     check_weights(model)
+    watch_latent_modules()  # Its class may have been imported after the cache was built.
     _accepted.add(model)
 
 

@@ -207,7 +207,7 @@ def _length_if_long(model: PreTrainedModel, cache: CompressedTensorsCache) -> in
 
 def _warn_of_dequantizing(model: PreTrainedModel, reason: str | None) -> None:
     _warned_models.add(model)
-    reason = reason or "The model computes with its keys and values itself, as in latent or inline attention."
+    reason = reason or "The model computes with its keys and values itself."
     warnings.warn(
         f"{type(model).__name__} dequantizes its history at every step, so the quantized cache saves memory but not "
         f"time. {reason} Pass `fused_attention=False` to choose this route without a warning.",

@@ -18,6 +18,7 @@ class When(Enum):
     # For each class of model that generates on our cache, in whichever base it takes the method from. The wrapper is
     # then outside the model's own overrides.
     GENERATE = auto()
+    LATENT = auto()  # For each class of module that has the method, once there is a cache.
 
 
 def resolve(name: str) -> Any:

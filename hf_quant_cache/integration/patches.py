@@ -8,6 +8,7 @@ from . import (
     forward,
     generation,
     handover,
+    latent_attention,
     loading,
     prefill,
     reusing,
@@ -22,6 +23,7 @@ _ATTENTION, _WHISPER = (
     "transformers:AttentionInterface",
     "transformers.models.whisper.generation_whisper:WhisperGenerationMixin",
 )
+_LATENT = "transformers.models.deepseek_v3.modeling_deepseek_v3:DeepseekV3Attention"
 _PROXY = "compressed_tensors.modeling.kvcache:QuantizedKVCache"
 
 # fmt: off
@@ -35,6 +37,7 @@ PATCHES = (
     # For code that takes SDPA from the registry by its name: remote models, and wrappers like compressed-tensors'.
     Patch(At.FIRST_CACHE, f"{_ATTENTION}._global_mapping", "sdpa", "module query key value", attention.guard),
     Patch(At.FIRST_CACHE, _PROXY, "forward", "self key_states value_states", bypass.skip_fake_quantization),
+    Patch(At.LATENT, _LATENT, "expand_kv", "self kv_nope k_rot", latent_attention.defer_expansion),
     # `generate`.
     Patch(At.IMPORT, _GENERATION, "generate", "self", reusing.take_prompt_store),
     Patch(At.IMPORT, _GENERATION, "_prepare_generation_config", "self generation_config", generation.watch_our_calls),

@@ -20,3 +20,8 @@ running: ContextVar[Call | None] = ContextVar("hf_quant_cache_call", default=Non
 def current() -> Call | None:
     """None in compiled code, which cannot read a context variable."""
     return None if torch.compiler.is_compiling() else running.get()
+
+
+def note_dequantizing(reason: str | None) -> None:
+    if (call := current()) is not None:
+        call.why_dequantized = reason

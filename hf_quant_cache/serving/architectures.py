@@ -18,8 +18,6 @@ def check_architecture(model: PreTrainedModel) -> None:
         refuse(model, "it is not a decoder-only model of text")
     if others := set(getattr(config, "layer_types", None) or ()) - ATTN_TYPE_TO_ALLOCATOR.keys():
         refuse(model, f"transformers' continuous batching takes no layers of type {', '.join(sorted(others))}")
-    if getattr(config, "kv_lora_rank", None) is not None:
-        refuse(model, "it caches latents rather than keys and values")
     if not any(each._can_set_attn_implementation() for each in _decoders(model)):
         refuse(model, "its attention cannot be replaced")
     if cutting.why_not_cut(model):

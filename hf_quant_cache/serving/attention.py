@@ -1,5 +1,6 @@
 """One layer's attention over the pages. States are `[1, heads, tokens, dim]`, with all requests' tokens in a row."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.generation.continuous_batching.input_outputs import PagedAttentionArgs
 
 from .. import ops
-from ..integration import attention, conventions
+from ..integration import attention, conventions, projection
 from ..ops import Exact, Scoring, Store
-from ..ops.arguments import Pair
+from ..ops.arguments import Pair, output_width
 from ..storage.step import round_trip
 from .steps import Batch, Requests
 
@@ -62,15 +63,17 @@ class Update:
         """The result is `[1, tokens, heads, dim]`. With `writes`, the kernel first stores all but the long chunks."""
         window, decoding, chunks = self.batch
         self.tally.unread_updates -= writes
+        device, query = query.device, self.at_the_pages(query)
         if decoding is not None and decoding.tokens is None:
-            return self._decode(decoding, query, scoring, writes)
-        output = query.new_zeros(1, query.shape[2], query.shape[1], self.values.shape[3])
+            return self._decode(decoding, query, scoring, writes).to(device)
+        width = output_width(self.layer.store.layout, scoring.is_latent)
+        output = query.new_zeros(1, query.shape[2], query.shape[1], width)
         for chunk in chunks:
             rows = query[:, :, chunk.tokens]
             output[:, chunk.tokens] = self._prefill(chunk, rows, scoring._replace(causal_window=window), writes)
         if decoding is not None:
             output[:, decoding.tokens] = self._decode(decoding, query[:, :, decoding.tokens], scoring, writes)
-        return output
+        return output.to(device)
 
     def dequantized(self) -> Pair:
         """Stores the states, and returns the requests' whole histories in a row. All of them must be chunks."""
@@ -114,7 +117,8 @@ class Update:
         if not step.is_long:
             return self._fused(chunk, query, scoring, new=self._states(chunk) if writes else None)
         own = self._own(chunk)
-        is_plain = not step.read.length and step.tokens <= scoring.causal_window and not scoring.softcap
+        is_plain = not step.read.length and step.tokens <= scoring.causal_window
+        is_plain = is_plain and not (scoring.softcap or scoring.is_latent)
         if is_plain and scoring.sinks is None and (query.is_cpu or query.dtype != torch.float32):  # torch has a kernel.
             output = scaled_dot_product_attention(query, *own, is_causal=True, scale=scoring.scale, enable_gqa=True)
             return output.transpose(1, 2)
@@ -140,7 +144,8 @@ def _paged_attention(
         return attention.attention_with_softcap_and_sinks(module, query, key, value, attention_mask, **kwargs)
     update = kwargs["quantized_update"] if is_own else getattr(key, "lent_update", None)
     is_tiled = name == "JetMoeAttention"  # It repeats all its KV heads for each expert, which has a query for each.
-    if update is None or not (is_tiled or (key is update.given[0] and value is update.given[1])):
+    expand = None if update is None else _expansion_that_gave(key, value, update)
+    if update is None or not (is_tiled or expand or (key is update.given[0] and value is update.given[1])):
         raise ValueError(f"{name} changes or moves its keys or values after caching them, so it cannot be paged.")
     keywords = {each: kwargs[each] for each in kwargs.keys() - BATCH_KEYWORDS} | {"is_causal": False}  # The plan's job.
     scoring = conventions.named(_paged_attention, module, query, key.shape[2], attention_mask, keywords)
@@ -149,11 +154,38 @@ def _paged_attention(
         raise ValueError(f"{name} cannot be paged. {cause}")
     if scoring.sinks is not None:
         scoring = scoring._replace(sinks=scoring.sinks.to(update.keys.device))
-    rows, heads = update.at_the_pages(query), update.keys.shape[1]
-    output = update.attend(_regrouped(rows, 1, (-1, heads)) if is_tiled else rows, scoring, writes=is_own)
+    if expand:
+        output = _attend_to_latents(update, expand, module, query, scoring, is_own)
+    elif is_tiled:
+        heads = update.keys.shape[1]
+        output = _regrouped(update.attend(_regrouped(query, 1, (-1, heads)), scoring, is_own), 2, (heads, -1))
+    else:
+        output = update.attend(query, scoring, writes=is_own)
     if not update.is_lent:
         update.write_long_chunks()
-    return (_regrouped(output, 2, (heads, -1)) if is_tiled else output).to(query.device), None
+    return output, None
+
+
+def _expansion_that_gave(key: Tensor, value: Tensor, update: Update) -> projection.Expand | None:
+    expansions, update.given[0].expansions = update.given[0].expansions, []  # type: ignore[attr-defined]
+    for expand, latents, expanded in expansions:
+        if all(map(operator.is_, (*latents, *expanded), (*update.given, key, value))):
+            return expand
+    return None
+
+
+def _attend_to_latents(
+    update: Update, expand: projection.Expand, module: nn.Module, query: Tensor, scoring: Scoring, writes: bool
+) -> Tensor:
+    latent, rotary_width = update.given[0], update.given[1].shape[3]
+    found = projection.from_weight(expand, module, rotary_width)
+    found = found or projection.from_unit_vectors(expand, module, latent, rotary_width)
+    if found is None:
+        raise ValueError(
+            f"{type(module).__name__} cannot be paged: its `expand_kv` is not a linear map of its latent, or it has "
+            "hooks and runs in a CUDA graph."
+        )
+    return found.unfold(update.attend(found.fold(query, rotary_width), scoring._replace(is_latent=True), writes))
 
 
 def _regrouped(states: Tensor, axis: int, grid: tuple[int, int]) -> Tensor:

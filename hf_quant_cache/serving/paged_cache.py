@@ -198,6 +198,7 @@ class QuantizedPagedCache(PagedAttentionCache):
                 kwargs.pop(name, None)
             return update.dequantized()
         kwargs["quantized_update"] = update
+        key_states.expansions = []  # type: ignore[attr-defined]  # If it is a latent, `expand_kv` notes its results.
         if update.is_lent:  # Those layers get the two tensors, and nothing else of this call.
             key_states.lent_update = update  # type: ignore[attr-defined]
             self._lent.append(update)

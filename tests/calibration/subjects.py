@@ -22,6 +22,7 @@ _GQA = {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 16}
 _FAMILIES = {
     "llama": _GQA,
     "gpt2": {"n_positions": 64},
+    "diffllama": _GQA,
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 64},
     "gemma3_text": _GQA | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "lfm2": _GQA | {"layer_types": ["conv", "full_attention"]},

@@ -53,7 +53,7 @@ def test_generate_runs_on_the_scales_of_every_family(family):
     cache = getattr(output, CACHE_ARGUMENT)
     stats = getattr(cache, "self_attention_cache", cache).stats()
     assert stats.backend == "cpu"
-    assert stats.dequantized_calls if family == "youtu" else stats.fused_calls  # Latents are expanded first.
+    assert stats.dequantized_calls if family == "diffllama" else stats.fused_calls  # It splits its values.
 
 
 def test_files_rows_and_order_make_no_difference(tmp_path):

@@ -73,7 +73,7 @@ def test_when_pages_run_out_requests_wait_and_one_that_can_never_fit_gets_a_400(
 @pytest.mark.slow
 def test_the_log_tells_when_the_kernel_did_not_run_and_a_parsed_answer_ends_at_a_stop_string(tmp_path):
     folder, tokenizer = tmp_path / "model", tiny_tokenizer()
-    tiny_model("youtu").save_pretrained(folder)  # Latent attention reads a dequantized history.
+    tiny_model("diffllama").save_pretrained(folder)  # It splits its values, so it reads a dequantized history.
     tokenizer.response_template = {"start_anchor": "</s>", "fields": {"content": {"content": "text"}}}
     tokenizer.save_pretrained(folder)
     with serving(folder) as server:
@@ -88,13 +88,13 @@ def test_the_log_tells_when_the_kernel_did_not_run_and_a_parsed_answer_ends_at_a
 
 @pytest.mark.slow
 def test_a_model_that_is_refused_in_its_own_process_ends_in_one_line(tmp_path, capfd, monkeypatch):
-    tiny_model("youtu").save_pretrained(tmp_path)
+    tiny_model("lfm2").save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     flags = "--continuous-batching", "--cb-num-blocks", "16", "--device", "cpu", "--port", str(free_port())
     assert main(["serve", str(tmp_path), *flags]) == 1
     log = capfd.readouterr().err
     assert "Traceback" not in log
-    assert log.splitlines()[-1].startswith("hf-quant-cache: YoutuForCausalLM cannot run on quantized pages")
+    assert log.splitlines()[-1].startswith("hf-quant-cache: Lfm2ForCausalLM cannot run on quantized pages")
 
 
 def test_a_model_that_is_refused_at_its_first_step_logs_no_traceback(caplog, monkeypatch):

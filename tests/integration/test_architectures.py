@@ -25,8 +25,8 @@ KINDS = {
     "LLaVA": ({}, "fused", 0.0044, 0.063),
     "T5": ({"d_kv": 64}, "fused", 0.0003, 0.0049),
     "Whisper": ({"d_model": 256}, "fused", 0.00038, 0.0054),
-    "DeepSeek V3": ({}, "dequantized", 0.0042, 0.055),
-    "BLOOM": ({"hidden_size": 256}, "dequantized", 0.0006, 0.0094),
+    "DeepSeek V3": ({}, "fused", 0.0042, 0.055),
+    "BLOOM": ({"hidden_size": 256}, "fused", 0.0006, 0.0094),
 }
 MARGIN = 1.3
 

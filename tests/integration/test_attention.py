@@ -291,10 +291,10 @@ def test_an_unpickled_cache_installs_the_hooks():
 @pytest.mark.parametrize(
     ("family", "settings", "options", "long_context", "reason"),
     [
-        ("DeepSeek V3", {}, {}, PROMPT + 1, "latent or inline"),
+        ("DiffLlama", {}, {}, PROMPT + 1, "values itself"),
         ("gpt-oss", {}, {"output_attentions": True}, PROMPT, "output_attentions"),
-        ("DeepSeek V3", {}, {}, 2 * PROMPT, None),
-        ("DeepSeek V3", {"fused_attention": False}, {}, PROMPT, None),
+        ("DiffLlama", {}, {}, 2 * PROMPT, None),
+        ("DiffLlama", {"fused_attention": False}, {}, PROMPT, None),
         ("Llama", {}, {"prefill_chunk_size": 32}, 32, None),
     ],
 )

@@ -6,14 +6,14 @@ import torch
 from hf_quant_cache import CompressedTensorsCache, calibrate
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import HAS_INDEXED_LAYERS
+from hf_quant_cache.cache.history import History
 
 from ..calibration.subjects import some_texts, tiny_tokenizer
 from ..families import PROMPT, prompts, tiny_model
-from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate, logit_error
+from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate, logit_error, route_of
 
 pytestmark = pytest.mark.skipif(not HAS_INDEXED_LAYERS, reason="this transformers keeps the index in other classes")
 
-ROUTES = {"Qwen 4": "fused", "DeepSeek V3.2": "dequantized"}
 PADDED = {"batch": 2, "padding": 30}
 MODES = {
     "greedy": (PADDED, {}),
@@ -22,7 +22,7 @@ MODES = {
     "chunked prefill": (PADDED, {"prefill_chunk_size": 14}),
 }
 sizes = pytest.mark.parametrize("size", [None, 128])
-families = pytest.mark.parametrize("family", ROUTES)
+families = pytest.mark.parametrize("family", ["Qwen 4", "DeepSeek V3.2"])
 
 
 def sparse_model(family, device="cpu"):
@@ -50,8 +50,25 @@ def test_generation(native, family, mode, size):
     prompt_options, options = MODES[mode]
     model, inputs = sparse_model(family, native.device), prompts(**prompt_options, device=native.device)
     output = generate(model, inputs, OURS | {"max_cache_len": size}, steps=10, disable_compile=True, **options)
-    assert_ran(cache_of(output), native, ROUTES[family])
+    assert_ran(cache_of(output), native)
     assert error_against_uncached(model, inputs, output) < TOLERANCE
+
+
+@families
+@pytest.mark.parametrize(("step", "attention"), [(1, None), (3, "eager"), (40, None)])
+def test_only_the_chosen_tokens_are_read(family, step, attention, monkeypatch):
+    model, ids = sparse_model(family), prompts(length=400 + step)["input_ids"]
+    model.set_attn_implementation(attention or "sdpa")
+    cache, attend, counts = CompressedTensorsCache("int8"), History.attend, []
+
+    def attend_without_the_mask(history, query, scoring):
+        counts.append(scoring.chosen.shape[3])
+        return attend(history, query, scoring._replace(mask=None))
+
+    model(ids[:, :400], cache=cache)
+    monkeypatch.setattr(History, "attend", attend_without_the_mask)
+    assert logit_error(model(ids[:, 400:], cache=cache).logits, model(ids).logits[:, 400:]) < TOLERANCE
+    assert counts and max(counts) < 64 and route_of(cache) == "fused"
 
 
 @sizes

@@ -34,7 +34,6 @@ KINDS = {
         {"num_attention_heads": 6, "kv_channels": 16, "num_local_experts": 3, "num_experts_per_tok": 3},
     ),
     "StableLM": ("stablelm", {}),  # Its layers drop the batch's keywords.
-    "DiffLlama": ("diffllama", {}),
     "Doge": ("doge", {"sliding_window": 64}),
     "Moshi": ("moshi", {"ffn_dim": 64}),
     "OPT": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}),
@@ -61,11 +60,21 @@ def answered(model, config=DYNAMIC, pads=False, **settings):
         return results_of(manager, len(manager.add_requests(PROMPTS))), manager.stats()
 
 
-@pytest.mark.parametrize("kind", ["JetMoE", "StableLM"])
+@pytest.mark.parametrize("kind", ["JetMoE", "StableLM", "DeepSeek V3"])
 def test_models_with_habits_of_their_own_are_fused(kind):
     results, stats = answered(model := built(kind))
     assert stats.fused_calls >= 2 * 11 and not stats.dequantized_calls
     assert_right(model, DYNAMIC, results)
+
+
+def test_a_hooked_latent_projection_is_followed_if_it_is_linear_and_else_refused():
+    model = built("MiniCPM3")
+    hook = model.model.layers[1].self_attn.kv_b_proj.register_forward_hook
+    hook(lambda *call: 2 * call[2])
+    assert_right(model, DYNAMIC, answered(model)[0])
+    hook(lambda *call: call[2].tanh())
+    results = generate_batch(model, PROMPTS, DYNAMIC, greedy(), batching()).values()
+    assert [("not a linear map" in each.error, each.generated_tokens) for each in results] == [(True, [])] * 3
 
 
 @pytest.mark.parametrize(("config", "pads"), [(DYNAMIC, False), (STATIC, True)], ids=["dynamic", "static and padded"])
@@ -93,7 +102,6 @@ def test_a_tower_keeps_its_own_attention():
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
-        ("DeepSeek V3", {}, "latents"),
         ("Qwen 3.5", {}, "takes no layers of type linear_attention"),
         ("Falcon-H1", {}, "takes no layers of type hybrid"),
         ("GPT-NeoX", {}, "in a way that fails.*'kwargs'"),
@@ -197,7 +205,7 @@ def test_every_architecture_that_transformers_batches_rightly_and_no_wrong_answe
         with init_continuous_batching(model, DYNAMIC, greedy(6), settings) as manager:
             results = results_of(manager, len(manager.add_requests(prompts)))
     except ValueError as refusal:
-        assert ("caches latents" if theirs_is_right else "cannot run on quantized pages") in str(refusal)
+        assert not theirs_is_right and "cannot run on quantized pages" in str(refusal)
         return
     has_close_calls = model.config.model_type == "phimoe"  # Its router weighs the first expert apart.
     assert error_against_generate(model, results) < (0.3 if has_close_calls else 0.04)

@@ -9,7 +9,7 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.cache import sharding
 from hf_quant_cache.formats import INT8, Scheme
 
-from ..families import FAMILIES
+from ..families import FAMILIES, tiny_model
 from ..generation import logit_error
 from ..processes import warm_context
 from .ranks import observe, run_rank
@@ -39,8 +39,9 @@ def model_with_very_different_heads(model_type):
 def alone_and_ranks(tmp_path_factory):
     """What one process sees, and what each of two gloo ranks on loopback sees."""
     folder, alone = tmp_path_factory.mktemp("ranks"), {}
-    for model_type in HEADS_PER_RANK:
-        model, config = model_with_very_different_heads(model_type)
+    subjects = {model_type: model_with_very_different_heads(model_type) for model_type in HEADS_PER_RANK}
+    subjects["latent"] = tiny_model("MiniCPM3"), Config("int8", [[0.03]] * 2, [[0.05]] * 2)
+    for model_type, (model, config) in subjects.items():
         model.save_pretrained(folder / model_type)
         config.save_pretrained(folder / model_type / "scales")
         alone[model_type] = observe(model, config)
@@ -76,9 +77,17 @@ def test_two_ranks_keep_their_own_heads_and_match_one_process(alone_and_ranks, m
         assert logit_error(ours["logits"], expected["logits"]) < 0.005
 
 
+@pytest.mark.slow
+def test_each_rank_folds_its_own_part_of_a_latent_projection(alone_and_ranks):
+    alone, ranks = alone_and_ranks
+    for seen in ranks:
+        assert seen["latent"]["dynamic"]["route"] == ("fused", "cpu")
+        assert logit_error(seen["latent"]["dynamic"]["logits"], alone["latent"]["dynamic"]["logits"]) < 0.005
+
+
 @needs_batching
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", HEADS_PER_RANK)
+@pytest.mark.parametrize("model_type", [*HEADS_PER_RANK, "latent"])
 def test_two_ranks_batch_continuously_as_one_process_does(alone_and_ranks, model_type):
     alone, ranks = alone_and_ranks
     for seen in ranks:
