@@ -118,7 +118,8 @@ def _orientation(layout: Tensor, whole: LazyStates) -> bool | None:
         stride *= size
     if stride != whole.numel() or layout.storage_offset():
         return None
-    return {((tokens, width), (width, 1)): False, ((width, 1), (tokens, width)): True}.get(tuple(axes[-2:]))
+    upright = [(tokens, width), (width, 1)]
+    return axes[-2:] != upright if axes[-2:] in (upright, upright[::-1]) else None
 
 
 def _view(operation: Any, tensor: LazyStates, *args: Any, **kwargs: Any) -> Tensor | None:

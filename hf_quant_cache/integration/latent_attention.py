@@ -14,6 +14,8 @@ from ..storage import SHORT_STEP
 from . import patch, projection, steps
 from .projection import Expand, Projection
 
+# A CPU multiplies codes so much faster than floats that no step gains from expanding.
+_ALWAYS_FOLDING = {"cpu"}
 # Expanding a history also writes and reads it, which takes as long as this many more queries would.
 _QUERIES_FOR_TRAFFIC = 64
 _LARGEST_EXPANSION = 2**31  # In bytes. Past it, a long step that fits is worth more than a faster one.
@@ -84,7 +86,8 @@ class Expansion:
         rotary_width = self.latents[1].shape[3]
         if query.ndim != 4 or (query.shape[1], query.shape[3]) != (heads, width + rotary_width):
             return f"The query {tuple(query.shape)} does not fit the expanded keys."
-        if query.shape[2] > SHORT_STEP and self._is_expanding_faster(query, scoring):
+        may_expand = query.shape[2] > SHORT_STEP and query.device.type not in _ALWAYS_FOLDING
+        if may_expand and self._is_expanding_faster(query, scoring):
             return "A step of this many tokens is faster on expanded keys and values."
         # A latent without a rotary part is stored with one zero.
         folded = self.projection.fold(query, max(rotary_width, 1))

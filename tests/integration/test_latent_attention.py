@@ -81,8 +81,12 @@ def steps_and_error(model, sizes=(LONG, 1, 5), ids=IDS, between=lambda: None, **
     return route_of(caches[0]), logit_error(*(torch.cat(each[1:], 1) for each in logits))
 
 
-@pytest.mark.parametrize(("tokens", "route"), [(17, "fused"), (400, "dequantized")])
-def test_a_long_step_takes_the_faster_form(tokens, route):
+@pytest.mark.parametrize(
+    ("tokens", "as_on_a_gpu", "route"), [(400, False, "fused"), (17, True, "fused"), (400, True, "dequantized")]
+)
+def test_a_long_step_takes_the_faster_form(tokens, as_on_a_gpu, route, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(integration.latent_attention, "_ALWAYS_FOLDING", set())
     ids = prompts(length=LONG + tokens)["input_ids"]
     taken, error = steps_and_error(tiny_model("DeepSeek V3"), (LONG, tokens), ids)
     assert (taken, error < TOLERANCE) == (route, True)
