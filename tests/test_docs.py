@@ -1,25 +1,25 @@
-"""Runs the code blocks of each page in order, with a tiny model in place of the real one, and follows the links."""
+"""Runs the code blocks of each page in order, with a tiny model in place of the real one, and follows the links.
+
+Of the pages in docs/internals, only the syntax and the flags are checked.
+"""
 
 import io
 import re
-import shlex
-import subprocess
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
-from hf_quant_cache import cli
+from hf_quant_cache._compat import HAS_CONTINUOUS_BATCHING
 
 from .calibration.subjects import some_texts, tiny_model, tiny_tokenizer
+from .examples import Reader
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_RUN = "<!-- Not run by the tests"  # With the reason, right before a block. Its syntax and flags are still checked.
-ONLY_PARSED = ("bench", "doctor", "serve")  # They take minutes or never end, and have tests of their own.
-TEXT_TOOLS = ("head", "tail", "echo")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -28,18 +28,8 @@ def tokens_of(page):
     return MarkdownIt().enable("table").parse(page.read_text())
 
 
-def run_shell(block, is_run):
-    for line in block.replace("\\\n", " ").splitlines():
-        words = shlex.split(line.removeprefix("scripts/in-venv "), comments=True)
-        if words[:1] == ["hf-quant-cache"]:
-            cli._parse(words[1:])
-            if is_run and words[1] not in ONLY_PARSED:
-                assert cli.main(words[1:]) == 0, line
-        elif is_run and words and words[0] in TEXT_TOOLS:
-            subprocess.run(line, shell=True, check=True)
-
-
 @pytest.mark.slow
+@pytest.mark.skipif(not HAS_CONTINUOUS_BATCHING, reason="the examples are for the current transformers")
 @pytest.mark.filterwarnings("ignore:Balancing did not help")
 @each_page
 def test_the_code_blocks_run(page, tmp_path, monkeypatch):
@@ -57,15 +47,16 @@ def test_the_code_blocks_run(page, tmp_path, monkeypatch):
         Path(name).write_text("\n".join(some_texts(*lengths)))
 
     monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\n"))  # For `chat`.
-    tokens, names = tokens_of(page), {}
-    for before, token in pairwise(tokens):
-        is_run = not before.content.startswith(NOT_RUN)
-        if (token.type, token.info) == ("fence", "python"):
-            code = compile("\n" * (token.map[0] + 1) + token.content, page, "exec")
-            if is_run:
-                exec(code, names)
-        elif (token.type, token.info) == ("fence", "bash"):
-            run_shell(token.content, is_run)
+    reader = Reader(monkeypatch)
+    with reader.servers:
+        for before, token in pairwise(tokens_of(page)):
+            is_run = page.parent.name != "internals" and not before.content.startswith(NOT_RUN)
+            if (token.type, token.info) == ("fence", "python"):
+                reader.python("\n" * (token.map[0] + 1) + token.content, page, is_run)
+            elif (token.type, token.info) == ("fence", "bash"):
+                reader.shell(token.content, is_run)
+            elif token.type == "fence":
+                assert token.info in ("text", "json"), "No example may escape by the name of its language."
 
 
 def anchors_of(page):

@@ -59,7 +59,7 @@ def _instruction_set(backend: str, device: torch.device) -> str | None:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         return properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
-    return kernels(backend)._kernels.build_name() if backend == "cpu" else None
+    return f"{kernels(backend).instruction_set()}, on {kernels(backend).threading()}" if backend == "cpu" else None
 
 
 def _gb_per_s(backend: str, device: torch.device, layout: Layout) -> float:

@@ -15,7 +15,7 @@ def test_it_prints_versions_the_backend_and_each_formats_speed(capsys, monkeypat
     speeds = re.findall(r"^(\w+) +(\w+) +ok +[\d.]+ GB/s$", output, re.MULTILINE)
     assert {("int8", "static"), ("fp8", "dynamic"), ("int4", "dynamic"), ("int2", "dynamic")} <= set(speeds)
     assert {name for name, _ in speeds} == {"int8", "fp8", "fp8_e5m2", "int4", "int3", "int2"}
-    assert f"instruction set: {cpu._kernels.build_name()}\n" in output
+    assert f"instruction set: {cpu._kernels.build_name()}, on OpenMP\n" in output
     assert output.splitlines()[-1].startswith("Verdict: all is well.")
 
 

@@ -1,6 +1,4 @@
 import itertools
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -134,12 +132,6 @@ def test_a_copied_page_brings_its_scales(native):
 def test_a_pool_holds_a_byte_per_element_and_four_per_dynamic_scale():
     assert PagePool(10, 16, 2, 64, key_scales=0.1, value_scales=[0.1, 0.2]).nbytes == 10 * 16 * 2 * 2 * 64
     assert PagePool(10, 16, 2, 64).nbytes == 10 * 16 * 2 * 2 * 68
-
-
-def test_the_examples_in_the_docs_run():
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ops.md").read_text(), re.DOTALL)
-    exec("\n".join(examples), names := {})
-    assert names["output"].shape == names["merged"].shape == (2, 8, 64)
 
 
 @pytest.mark.gpu
