@@ -49,8 +49,8 @@ def test_files_of_every_format_version_open_and_go_on(version, name, tmp_path):
     torch.testing.assert_close(keys + 0, KEYS.repeat(1, 1, 2, 1), **tolerance)
 
 
-@pytest.mark.parametrize("version", [2, 3])
-def test_older_files_are_not_quantized_again(version, tmp_path):
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_saved_codes_are_not_quantized_again(version, tmp_path):
     """The states are what the release that wrote the file read: keys with a large offset, padded, and cropped."""
     states = load_file(SAMPLES / "long-int4-states.safetensors")
     CompressedTensorsCache.load(SAMPLES / f"v{version}-long-int4.safetensors").save(tmp_path / "again")
