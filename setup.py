@@ -63,7 +63,7 @@ def kernels(package: str) -> Extension:
 
 
 setup(
-    ext_modules=[kernels("hf_quant_cache.ops.cpu")],
+    ext_modules=[kernels("hf_quant_cache.ops.cpu"), kernels("hf_quant_cache.linears.cpu")],
     cmdclass={"build_ext": BuildWithOpenMPIfPresent},
     options={
         "bdist_wheel": {"py_limited_api": "cp311"} if HAS_STABLE_ABI else {},

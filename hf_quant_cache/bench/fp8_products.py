@@ -1,5 +1,6 @@
-"""One linear layer's product: row-wise `_scaled_mm` beside scaling afterwards, and beside no quantization."""
+"""One FP8 linear layer beside the unquantized one, and on a GPU beside other ways to use its FP8 arithmetic."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -7,11 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..formats import E4M3, E4M3_FNUZ, uses_fnuz
-from ..linears import dequantizing_product, quantize_linears, quantize_rows
+from ..linears import quantize_linears
+from ..linears.product import kernels_for
+from ..linears.reference import code_type_of, quantize_rows
 from .measuring import per_call
 
 AFTERWARDS = "_scaled_mm, scaled afterwards"
+_CODES_IN_TURN = 1 << 27  # More than a processor's caches hold, as a model's layers are.
+_MOST_LAYERS = 16
 
 
 class Product(NamedTuple):
@@ -22,31 +26,34 @@ class Product(NamedTuple):
 
 @torch.no_grad()
 def time_products(shape: Product, dtype: torch.dtype, device: torch.device, rounds: int) -> Iterator[dict[str, Any]]:
-    """Activations are quantized beforehand, except in the last row. A form that the device lacks is left out."""
-    layer = nn.Linear(shape.inputs, shape.outputs, bias=False, dtype=dtype, device=device)
-    rows, plain = torch.randn(shape.tokens, shape.inputs, dtype=dtype, device=device), layer.weight.detach()
-    quantize_linears(nn.Sequential(layer))
-    codes, scale = quantize_rows(rows, E4M3_FNUZ if uses_fnuz(device) else E4M3)
-    weight, weight_scale, one = layer.weight, layer.get_buffer("weight_scale"), torch.ones((), device=device)
+    """Only the forms of `_scaled_mm` get their activations quantized beforehand. One that a GPU lacks is left out."""
+    count = min(_CODES_IN_TURN // (shape.inputs * shape.outputs) or 1, _MOST_LAYERS)
+    first = nn.Linear(shape.inputs, shape.outputs, bias=False, dtype=dtype, device=device)
+    quantized: Any = quantize_linears(nn.Sequential(copy.deepcopy(first)))[0]
+    pairs = [copy.deepcopy((first, quantized)) for _ in range(count)]
+    rows = torch.randn(shape.tokens, shape.inputs, dtype=dtype, device=device)
+    (codes, scale), one = quantize_rows(rows, code_type_of(quantized.weight)), torch.ones((), device=device)
 
-    def scale_afterwards() -> Tensor:
-        unscaled = torch._scaled_mm(codes, weight.T, one, one, out_dtype=torch.float32)
-        return (unscaled * scale * weight_scale.T).to(dtype)
+    def scale_afterwards(_: Any, layer: Any) -> Tensor:
+        unscaled = torch._scaled_mm(codes, layer.weight.T, one, one, out_dtype=torch.float32)
+        return (unscaled * scale * layer.weight_scale.T).to(dtype)
 
-    forms: dict[str, Callable[[], Tensor]] = {
-        "unquantized": lambda: rows @ plain.T,
-        AFTERWARDS: scale_afterwards,
-        "_scaled_mm, row-wise": lambda: torch._scaled_mm(codes, weight.T, scale, weight_scale.T, out_dtype=dtype),
-        "dequantizing": lambda: dequantizing_product(codes, weight, scale, weight_scale, dtype).to(dtype),
-        "whole FP8 linear": lambda: layer(rows),
-    }
-    repeats = 16 if device.type == "cuda" else 1  # A graph's launch is timed too.
+    def row_wise(_: Any, layer: Any) -> Tensor:
+        return torch._scaled_mm(codes, layer.weight.T, scale, layer.weight_scale.T, out_dtype=dtype)
+
+    def on_our_kernel(_: Any, layer: Any) -> Tensor:
+        return kernels_for(device).multiply(rows, layer.weight, layer.weight_scale, None, layer.rounding)
+
+    forms: dict[str, Callable[[Any, Any], Tensor]] = {"unquantized": lambda plain, _: plain(rows)}
+    if device.type != "cpu":
+        forms |= {AFTERWARDS: scale_afterwards, "_scaled_mm, row-wise": row_wise, "our kernel": on_our_kernel}
+    forms["whole FP8 linear"] = lambda _, layer: layer(rows)
     runs = {}
     for name, form in forms.items():
         with suppress(RuntimeError, ValueError):
-            form()
-            runs[name] = lambda form=form: [form().shape for _ in range(repeats)]
-    timings = per_call(runs, repeats, rounds, device)
+            form(*pairs[0])
+            runs[name] = lambda form=form: [form(*pair).shape for pair in pairs]
+    timings = per_call(runs, count, rounds, device)
     for name, timing in timings.items():
         yield shape._asdict() | {
             "product": name,

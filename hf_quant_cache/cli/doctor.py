@@ -12,6 +12,7 @@ from .. import ops
 from ..bench import report
 from ..bench.measuring import graphed, interleaved
 from ..formats import CODE_TYPES, DYNAMIC_TYPES, E4M3, E4M3_FNUZ, uses_fnuz
+from ..linears import product, self_check
 from ..ops.backends import BACKEND_VARIABLE, unchecked_backend
 from ..ops.layout import Layout
 from ..ops.loading import kernels
@@ -45,6 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
             verdict = f"FAILED  {fault}" if fault else f"ok  {_gb_per_s(backend, device, layout):8.1f} GB/s"
             print(f"{name:9} {scales:8} {verdict}", flush=True)
             failed += [f"{name} ({scales})"] if fault else []
+    failed += [] if _check_linears(backend, device) else ["FP8 linears"]
     if failed:
         raise ValueError(f"The {backend} kernels failed for {', '.join(failed)}.")
     if backend == "reference" and device.type in ("cpu", "cuda"):
@@ -53,6 +55,15 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\nVerdict: the cache works on {device.type}, but slowly: there are no kernels for it.")
     else:
         print(f"\nVerdict: all is well. The {backend} kernels agree with the reference in each of these formats.")
+
+
+def _check_linears(backend: str, device: torch.device) -> bool:
+    if backend == "reference":
+        return True
+    kernels = product.kernels_for(device)
+    fault = "their kernels did not load" if kernels is product.reference else self_check.find_fault(kernels, device)
+    print("FP8 linears       ", f"FAILED  {fault}" if fault else f"ok  {product.route_on(device)}", flush=True)
+    return not fault
 
 
 def _instruction_set(backend: str, device: torch.device) -> str | None:

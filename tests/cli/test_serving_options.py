@@ -33,13 +33,13 @@ def test_fp8_linears_run_only_when_asked_for(capsys, tmp_path, monkeypatch, comm
     ]:
         ran.clear()
         output_of(capsys, *command, "--device", "cpu", *flags)
-        assert [layer.per_tensor for layer in ran] == expected
+        assert [layer.rounding == linears.SCALINGS["tensor"] for layer in ran] == expected
 
 
 def test_fp8_products_are_timed_side_by_side(capsys, tmp_path):
     output_of(capsys, *TOY, "--matmul", "16x32x48", "--json", tmp_path / "results.json")
     plain, *others = json.loads((tmp_path / "results.json").read_text())["matmul"]
-    assert [row["product"] for row in others[-2:]] == ["dequantizing", "whole FP8 linear"]
+    assert [row["product"] for row in others] == ["whole FP8 linear"]
     assert all(row["relative_speed"] == plain["ms"]["median"] / row["ms"]["median"] for row in others)
 
 

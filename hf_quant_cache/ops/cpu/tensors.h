@@ -78,7 +78,8 @@ static bool describe(Array *array, const Tensor *tensor, const char *name) {
     return true;
 }
 
-static bool open_array(Array *array, PyObject *capsule, const char *name, const int64_t shape[4], bool may_be_bool) {
+static inline bool open_array(Array *array, PyObject *capsule, const char *name, const int64_t shape[4],
+                              bool may_be_bool) {
     const Tensor *tensor = open_tensor(capsule, name);
     if (!tensor || !check_shape(tensor, name, 4, shape)) return false;
     if (has_type(tensor, TYPE_FLOAT, 32)) array->element = ELEMENT_F32;

@@ -6,11 +6,13 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from hf_quant_cache import formats, linears, quantize_linears
+from hf_quant_cache import formats, quantize_linears
+from hf_quant_cache.linears import product
 
-from .families import make_attention_matter, prompts, tiny_model
-from .generation import assert_ran, cache_of, error_against_uncached, generate, logit_error
-from .integration.test_compressed_tensors import checkpoint as checkpoint
+from ..families import make_attention_matter, prompts, tiny_model
+from ..generation import assert_ran, cache_of, error_against_uncached, generate, logit_error
+from ..integration.test_compressed_tensors import checkpoint as checkpoint
+from .cases import assert_right
 
 
 def fp8_names(model):
@@ -26,29 +28,23 @@ def uneven_layer_and_input(inputs=64, outputs=48, dtype=torch.float32):
     return nn.Sequential(layer).to(dtype), (torch.randn(2, 5, inputs) * torch.logspace(-2, 2, 5)[:, None]).to(dtype)
 
 
-def rounded_rows(rows):
-    scale = rows.float().abs().amax(-1, keepdim=True) / 448
-    return (rows / scale).to(torch.float8_e4m3fn).double() * scale
-
-
 @pytest.mark.parametrize("dtype", formats.MODEL_DTYPES)
 @pytest.mark.parametrize("shape", [(64, 48), (50, 7)], ids=["aligned", "odd"])
 def test_a_layer_multiplies_rounded_tokens_by_rounded_channels(native, dtype, shape, monkeypatch):
     model, tokens = uneven_layer_and_input(*shape, dtype)
     model[0].bias.normal_()
-    expected = rounded_rows(tokens) @ rounded_rows(model[0].weight).T
-    bias, size = model[0].bias.double(), tokens.double().abs() @ model[0].weight.double().abs().T / 4
-    quantize_linears(model.to(native.device))
-    monkeypatch.setattr(linears, "_CPU_BLOCK", 200)
-    calls, product = [], linears.dequantizing_product
-    monkeypatch.setattr(linears, "dequantizing_product", lambda *given: calls.append(None) or product(*given))
-    output = model(tokens.to(native.device))
+    weight, tokens = model[0].weight.float(), tokens.to(native.device)
+    layer, kernels, calls = quantize_linears(model.to(native.device))[0], product.kernels_for(tokens.device), []
+    error = layer.weight.cpu().float() * layer.weight_scale.cpu() - weight
+    assert (error.abs() <= weight.abs() / 16 + layer.weight_scale.cpu() / 1024).all()
+    monkeypatch.setattr(kernels, "multiply", lambda *given, run=kernels.multiply: calls.append(None) or run(*given))
+    output = model(tokens)
     has_fp8_cores = native.device == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
-    assert bool(calls) == (shape[1] == 7 or not has_fp8_cores)
-    assert (output.dtype, model(tokens[:0].to(native.device)).shape) == (dtype, (0, 5, shape[1]))
-    precision = 0.03 if native.device == "cuda" else 1e-5 if dtype == torch.float32 else 0.01
-    allowed = precision * (expected.abs() + size + bias.abs())
-    assert ((output.cpu() - expected - bias).abs() <= allowed).all()
+    assert kernels.__name__.endswith(native.name) and bool(calls) == (shape[1] == 7 or not has_fp8_cores)
+    assert_right(output, tokens, layer.weight, layer.weight_scale, layer.bias, 0, 0.01 if has_fp8_cores else 1e-6)
+    assert model(tokens[:0]).shape == (0, 5, shape[1])
+    with pytest.raises(ValueError, match=f"of width {shape[0]} got"):
+        model(tokens[..., 1:])
 
 
 def test_ptpc_keeps_small_channels_that_one_scale_loses():

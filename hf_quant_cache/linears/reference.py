@@ -1,0 +1,62 @@
+"""What an FP8 product is, in plain torch. Every kernel is tested against this.
+
+A weight is e4m3 codes `[channels, width]`, none of them NaN, and float32 scales `[channels, groups]`. A channel has one
+scale, or one for each `GROUP_WIDTH` codes.
+"""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from ..formats import E4M3, E4M3_FNUZ, SMALLEST_DYNAMIC_SCALE, CodeType
+
+GROUP_WIDTH = 128
+BLOCK = 1 << 20  # Weights that are held as floats at once.
+
+
+class Rounding(IntEnum):
+    """What shares a scale when the activations are rounded to e4m3."""
+
+    PER_TOKEN = 0
+    PER_TENSOR = 1
+    UNROUNDED = 2
+
+
+def code_type_of(codes: Tensor) -> CodeType:
+    return E4M3_FNUZ if codes.dtype == E4M3_FNUZ.dtype else E4M3
+
+
+def quantize_rows(rows: Tensor, code_type: CodeType, per_tensor: bool = False) -> tuple[Tensor, Tensor]:
+    """Activations as float8 codes `[rows, width]`, and float32 scales `[rows, 1]`."""
+    largest = rows.abs().amax(1, keepdim=True).float()
+    if per_tensor and len(rows):
+        largest = largest.amax().expand_as(largest)
+    scale = (largest / code_type.highest).clamp(min=SMALLEST_DYNAMIC_SCALE)
+    # No clamp: a quotient is at most a rounding error above the highest code, to which it then rounds.
+    return (rows / scale).to(code_type.dtype, memory_format=torch.contiguous_format), scale.contiguous()
+
+
+def widen(codes: Tensor, scales: Tensor) -> Tensor:
+    """The weight in float32."""
+    # An e4m3 code is the top of a float16, `unit` times too small. On a CPU, torch's own cast takes far longer.
+    halves = codes.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(-0x4080).view(torch.float16)
+    if scales.shape[-1] > 1:
+        scales = scales.repeat_interleave(GROUP_WIDTH, -1)[..., : codes.shape[-1]]
+    return halves * (scales * unit_of(codes))
+
+
+def unit_of(codes: Tensor) -> float:
+    return 128.0 if codes.dtype == E4M3_FNUZ.dtype else 256.0
+
+
+def multiply(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, rounding: int) -> Tensor:
+    """`input` is `[..., width]`, and the result `[..., channels]` in its dtype."""
+    rows = input.reshape(-1, input.shape[-1])
+    if rounding != Rounding.UNROUNDED:
+        row_codes, row_scales = quantize_rows(rows, E4M3, rounding == Rounding.PER_TENSOR)
+        rows = row_codes.float() * row_scales
+    step = max((BLOCK if input.is_cpu else 16 * BLOCK) // codes.shape[1], 1)
+    rows, blocks = rows.float(), zip(codes.split(step), scales.split(step), strict=True)
+    output = torch.cat([rows @ widen(*block).T for block in blocks], 1)
+    return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], len(codes))
