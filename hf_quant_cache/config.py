@@ -121,7 +121,8 @@ class CompressedTensorsQuantizedCacheConfig:
 
         `model_config` tells a cache that you build yourself which layers slide or are not attention layers.
         `generate` finds that out by itself. `value_dtype` gives the values another width, as "int8/int4" does.
-        `layer_dtypes`, such as `{0: "int8", -1: "int8"}`, gives single layers another format.
+        `layer_dtypes`, such as `{0: "int8", -1: "int8"}`, gives single layers another format. A negative index needs
+        the model's depth. An index beyond the model, or of a layer that keeps no keys, raises.
         """
         layers = None if model_config is None else layer_specs(model_config)
         return cls(dtype, layers=layers, value_dtype=value_dtype, layer_dtypes=layer_dtypes)  # type: ignore[arg-type]

@@ -26,7 +26,12 @@ def generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="sent as a user's message if the model has a chat template")
     add_cache_arguments(parser)
     add_budget_arguments(parser)
-    parser.add_argument("--context-file", type=Path, metavar="FILE", help="a UTF-8 document that the prompt is about")
+    parser.add_argument(
+        "--context-file",
+        type=Path,
+        metavar="FILE",
+        help="a UTF-8 document that the prompt is about, within the model's context and 16,777,216 characters",
+    )
     parser.add_argument("--cache-file", type=Path, metavar="FILE", help="keeps the document's cache for later prompts")
     parser.add_argument("--max-new-tokens", type=positive_int, default=256, help="default: %(default)s")
     add_linear_arguments(parser)

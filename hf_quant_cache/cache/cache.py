@@ -32,6 +32,11 @@ from .transaction import Transaction
 class CompressedTensorsCache(QuantizedCache, DynamicCache):
     """A KV cache of codes of 8 bits or fewer, which attention reads directly.
 
+    It is for inference: a backward pass through its history raises. `crop`, `reorder_cache` and the batch methods
+    quantize no token twice. If a step fails inside a compiled graph and cannot be taken back, the cache raises until
+    it is `reset()`. `_quantized_key_cache[i]` and `_quantized_value_cache[i]` are copies of a layer's codes,
+    `[batch, heads, tokens, dim]`, with one int8 for each code of fewer bits.
+
     Args:
         config: the format and, if they are static, the scales. Or a format's name, such as "int4".
         max_cache_len: allocate once for this many tokens, so that a step can be compiled and captured.
@@ -91,7 +96,10 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
 
     def fork(self) -> Self:
-        """A cache that shares this one's history and goes on by itself. With `max_cache_len` it has its own copy."""
+        """A cache that shares this one's history and goes on by itself. With `max_cache_len` it has its own copy.
+
+        Nothing done to one changes the other, except that they step down together under a budget.
+        """
         self._settle()
         return self._copy_with(Owners.joined([self._owners]))
 
@@ -100,6 +108,7 @@ class CompressedTensorsCache(QuantizedCache, DynamicCache):
         """The sequences of all `caches` as one batch. Forks of one cache share their pages with it, and none changes.
 
         Shorter histories count as padded on the left, so steps need a mask and positions as for any padded batch.
+        Other caches of the same model and format can be stacked too, which copies their pages.
         """
         caches = list(caches)
         if not caches or not all(isinstance(cache, CompressedTensorsCache) for cache in caches):

@@ -1,4 +1,7 @@
-"""`layer.keys` is a float copy, yet callers assign it, or edit it in place, as they do a `DynamicCache`'s."""
+"""`layer.keys` is a float copy, yet callers assign it, or edit it in place, as they do a `DynamicCache`'s.
+
+If only one side changes, the other keeps its codes.
+"""
 
 import weakref
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""One attention layer as the tensors of a saved cache, in the layout that `docs/files.md` lists.
+"""One attention layer as the tensors of a saved cache, in the layout that `docs/internals/files.md` lists.
 
 Every claim of a description is checked against the tensors, which bound what is allocated.
 """

@@ -20,15 +20,20 @@ class PagePool:
     """One layer's keys and values as codes of 8 bits or fewer in pages. You decide which sequence owns which page.
 
     No method waits for the device, so all can be captured in a CUDA graph. Use a pool from one stream at a time.
+    Under `torch.compile` the methods break the graph. Wrong shapes, dtypes and devices raise `ValueError`.
+
+    Slots belong to no sequence, so a pool has no centres or exact tokens. On AMD's gfx94x, `"fp8"` is stored as
+    `float8_e4m3fnuz` under doubled scales: always give scales as the checkpoint has them.
 
     Args:
         pages: how many there are. Token `t` of page `p` has the slot `p * page_tokens + t`.
         page_tokens: a multiple of 16.
-        kv_heads, head_dim: of the keys and of the values.
+        kv_heads, head_dim: of the keys and of the values. A head may be up to 512 wide. It is padded to a multiple
+            of 16, or for codes of fewer than 8 bits of 32.
         codes: `"int8"`, `"int4"`, `"fp8"` (e4m3) or `"fp8_e5m2"`; without static scales also `"int3"` or `"int2"`.
         dtype: of the states that go in and come out: float32, bfloat16 or float16.
-        key_scales, value_scales: static scales, one per KV head or one in all. Without them, each token and head
-            gets a scale of its own, stored in its page.
+        key_scales, value_scales: static scales, one per KV head or one in all; values beyond them saturate.
+            Without them, each token and head gets a scale of 4 bytes in its page, and integer codes are rotated.
     """
 
     def __init__(
@@ -89,19 +94,23 @@ class PagePool:
         sinks: Tensor | None = None,
         return_lse: bool = False,
     ) -> Any:
-        """One decode step's attention over the codes, as `[batch, query_heads, head_dim]`.
+        """One decode step's attention over the codes, as `[batch, query_heads, head_dim]`. Append its token first.
+
+        For query head `h`, it is `v_scale[h] * softmax(scale * qk_scale[h] * query[h] @ key_codes.T) @ value_codes`.
+        Stale or NaN bytes past a length never reach it.
 
         Args:
             query: `[batch, query_heads, head_dim]`; `query_heads` is a multiple of `kv_heads`.
             block_table: int32 `[batch, columns]`, each sequence's pages in order. Tokens whose entry is missing or
                 outside the pool are not seen, and a sequence that sees nothing gets zeros.
-            lengths: int32 or int64 `[batch]`, the new token included.
+            lengths: int32 or int64 `[batch]`, the new token included. int32 costs one more launch.
             scale: multiplies the scores; by default `head_dim ** -0.5`.
             qk_scale, v_scale: float32 `[query_heads]`, used in place of the pool's static key and value scales.
-            window: see only this many of the newest tokens.
+            window: see only this many of the newest tokens. Entries for older pages may be -1.
             softcap: the scores become `softcap * tanh(scores / softcap)`.
             sinks: `[query_heads]`, one more logit in each softmax, which has no value.
             return_lse: return a pair, whose second is each softmax's log-sum-exp: float32 `[batch, query_heads]`.
+                It is the natural log, after `softcap` and with the sink. Minus infinity if there is nothing to sum.
         """
         store, context = self._store, self._context(block_table, lengths)
         if window is not None:
