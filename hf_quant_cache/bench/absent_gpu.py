@@ -1,5 +1,6 @@
 """A driver for Triton whose launches do nothing. All before them is real: specialising, compiling and planning."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -7,11 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
+
+from ..ops.first_use import BACKEND_VARIABLE
 
 # Each with the multiprocessors of a typical card, and the KiB of shared memory that one program may use.
 TARGETS = {
@@ -93,7 +97,8 @@ def absent_gpu(target: str) -> Iterator[AbsentGpu]:
         raise ValueError("Unset TRITON_INTERPRET: the interpreter compiles nothing.")
     gpu = AbsentGpu(target)
     driver.set_active(gpu)
-    yield gpu
+    with patch.dict(os.environ, {BACKEND_VARIABLE: "triton"}):  # Or the kernels would fail their check.
+        yield gpu
 
 
 def cuobjdump(flag: str, cubin: bytes) -> str:

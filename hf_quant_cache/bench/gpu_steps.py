@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from ..formats import STORED_TYPES
-from ..ops.backends import choose_backend
 from ..ops.layout import Layout
 from ..ops.self_check import sample_layout
 from .host_time import time_host
@@ -74,8 +73,6 @@ def gpu_tables(
 ) -> Iterator[tuple[str, list[Row]]]:
     """Named tables, each as soon as it is measured. A toy run goes through the steps on any device."""
     sizes, rows = TOY if is_toy else LLAMA, []
-    if device.type == "cuda":  # A format whose kernels fail their check has had its warning, and is left out.
-        dtypes = [name for name in dtypes if choose_backend(device, sizes.layout(name)) == "triton"]
     if device.type == "cuda" or is_toy:
         for case in (*((context, 1) for context in sizes.contexts), (sizes.long_context, sizes.long_step)):
             table = list(time_steps(dtypes, sizes, device, rounds, *case))

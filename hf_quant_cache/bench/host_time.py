@@ -24,7 +24,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..cache import CompressedTensorsCache
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
-from ..ops.backends import BACKEND_VARIABLE
+from ..ops.first_use import BACKEND_VARIABLE
 from .report import Row
 
 LAYERS = 32

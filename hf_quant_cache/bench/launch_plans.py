@@ -19,7 +19,7 @@ import torch
 
 from ..formats import CODE_TYPES
 from ..ops.self_check import Trial
-from ..ops.triton import operations, plans
+from ..ops.triton import attending, plans
 from ..ops.triton.device import describe
 from ..ops.triton.plans import Tiling
 from ..ops.triton.scratch import scratch_of
@@ -49,7 +49,7 @@ def _use(subject: Subject, tiling: Tiling | None) -> None:
     """None is the plan that the code has."""
     plans.TUNED.clear()
     plans.TUNED.update(_PRESENT | ({subject.key: tiling} if tiling else {}))
-    operations.plans.clear()
+    attending.plans.clear()
 
 
 _PRESENT = dict(plans.TUNED)
@@ -60,7 +60,7 @@ def _fault(subject: Subject, tiling: Tiling | None) -> str | None:
     torch.set_num_threads(1)
     _use(subject, tiling)
     try:
-        lengths = (TOY.long_context, TOY.long_step) if subject.sizes == TOY else ()
+        lengths = (TOY.long_context,) if subject.sizes == TOY else ()
         trial = Trial("triton", subject.device, subject.sizes.layout(subject.dtype), *lengths)
         trial.prefill() if subject.is_long else trial.decode()
     except Exception as error:

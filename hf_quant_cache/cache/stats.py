@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..ops.backends import backend_in_use
 from ..ops.layout import Layout
 from ..storage import PAGE_TOKENS, Owners, Sequences
 from ..storage.table import NO_PAGE
@@ -35,7 +36,7 @@ def stats_of(owners: Owners, layers: Sequence[QuantizedLayer]) -> CacheStats:
         used_bytes=used,
         fused_calls=sum(fused for fused, _ in calls),
         dequantized_calls=sum(dequantized for _, dequantized in calls),
-        backend="+".join(sorted({store.backend for store in stores.values()})) or None,
+        backend="+".join(sorted(set(map(backend_in_use, stores.values())))) or None,
         layer_dtypes={layer: _name_of(store.layout) for layer, store in stores.items()},
         evicted_tokens=max((sequences.evicted for sequences in owners.all()), default=0),
     )

@@ -13,7 +13,8 @@ from ..bench import report
 from ..bench.measuring import graphed, interleaved
 from ..formats import CODE_TYPES, DYNAMIC_TYPES, E4M3, E4M3_FNUZ, uses_fnuz
 from ..linears import product, self_check
-from ..ops.backends import BACKEND_VARIABLE, unchecked_backend
+from ..ops.backends import choose_backend
+from ..ops.first_use import BACKEND_VARIABLE
 from ..ops.layout import Layout
 from ..ops.loading import kernels
 from ..ops.self_check import empty_sequences, find_fault, sample_layout
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     versions |= {"python": platform.python_version(), "cuda": torch.version.cuda, "rocm": torch.version.hip}
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)  # Why there are no kernels.
-        backend = unchecked_backend(device)
+        backend = choose_backend(device)
     facts = versions | {"system": platform.platform()} | report.environment(device)
     facts |= {"backend": backend, "instruction set": _instruction_set(backend, device)}
     print(*(f"{name}: {value}" for name, value in facts.items() if value), "", sep="\n", flush=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..formats import E4M3, E4M3_FNUZ, uses_fnuz
-from ..ops.backends import unchecked_backend
+from ..ops.backends import choose_backend
 from . import reference
 from .reference import Rounding, code_type_of, quantize_rows
 
@@ -25,7 +25,7 @@ def multiply(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, 
 
 def kernels_for(device: torch.device) -> ModuleType:
     """A module with a `multiply`."""
-    return _load(unchecked_backend(device))
+    return _load(choose_backend(device))
 
 
 def route_on(device: torch.device) -> str:

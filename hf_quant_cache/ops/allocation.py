@@ -51,7 +51,7 @@ def allocate(
 @torch.compiler.assume_constant_result  # Which takes only plain arguments.
 def _layout_and_backend(keys: tuple, values: tuple, device: torch.device, *others: Any) -> tuple[Layout, str]:
     layout = layout_of(*(SideFormat(STORED_TYPES[name], *rest) for name, *rest in (keys, values)), *others)
-    return layout, choose_backend(device, layout)
+    return layout, choose_backend(device)
 
 
 def moved(store: Store, device: torch.device, keep_backend: bool = False) -> Store:
@@ -60,9 +60,7 @@ def moved(store: Store, device: torch.device, keep_backend: bool = False) -> Sto
     pages = store.pages.to(device, non_blocking=True)  # Only an asynchronous copy gets pinned memory.
     if device.type == "cpu" and not store.pages.is_cpu:
         torch.accelerator.synchronize(store.pages.device)
-    return Store(
-        store.layout, pages, constants, store.backend if keep_backend else choose_backend(device, store.layout)
-    )
+    return Store(store.layout, pages, constants, store.backend if keep_backend else choose_backend(device))
 
 
 def _static_scales(scheme: Scheme, heads: int, dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from ..formats import CODE_TYPES, DYNAMIC_TYPES, E4M3_FNUZ, MODEL_DTYPES, Scheme
 from . import dispatch
 from .allocation import allocate
 from .arguments import NO_WINDOW, Context, Scoring
+from .backends import backend_in_use
 from .layout import Side
 
 Scales = float | Sequence[float] | Tensor
@@ -19,8 +20,9 @@ Scales = float | Sequence[float] | Tensor
 class PagePool:
     """One layer's keys and values as codes of 8 bits or fewer in pages. You decide which sequence owns which page.
 
-    No method waits for the device, so all can be captured in a CUDA graph. Use a pool from one stream at a time.
-    Under `torch.compile` the methods break the graph. Wrong shapes, dtypes and devices raise `ValueError`.
+    No method waits for the device, so all can be captured in a CUDA graph, after one such call outside it. Use a pool
+    from one stream at a time. Under `torch.compile` the methods break the graph. Wrong shapes, dtypes and devices raise
+    `ValueError`.
 
     Slots belong to no sequence, so a pool has no centres or exact tokens. On AMD's gfx94x, `"fp8"` is stored as
     `float8_e4m3fnuz` under doubled scales: always give scales as the checkpoint has them.
@@ -62,7 +64,7 @@ class PagePool:
     @property
     def backend(self) -> str:
         """The kernels in use: `"triton"`, `"cpu"` or `"reference"`."""
-        return self._store.backend
+        return backend_in_use(self._store)
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Stored tokens in their logical shape, to and from pages, in plain torch. Nothing here rounds."""
+"""Stored tokens in their logical shape, to and from pages, in plain torch. Nothing here rounds or waits."""
 
 from typing import NamedTuple
 
@@ -39,8 +39,10 @@ class Tokens(NamedTuple):
 
 def lengths_of(context: Context) -> Tensor:
     """int64 `[batch, 1]`."""
-    table = context.block_table
-    return torch.as_tensor(context.length, device=table.device).view(-1, 1).expand(len(table), 1)
+    table, length = context.block_table, context.length
+    if isinstance(length, Tensor):
+        return length.view(-1, 1).expand(len(table), 1)
+    return torch.full((len(table), 1), length, dtype=torch.int64, device=table.device)
 
 
 def column_positions(context: Context) -> Tensor:
@@ -78,13 +80,28 @@ def read_tokens(store: Store, side: Side, slots: Slots) -> Tokens:
 def write_tokens(store: Store, side: Side, slots: Slots, tokens: Tokens) -> None:
     if tokens.codes.dtype != side.code_type.dtype:
         tokens = tokens.as_e4m3(side.code_type)
-    slot = slots.slot[slots.live]
-    index = (slots.page[slots.live], slice(None), slot // TILE, slot % TILE)
-    codes = pad(tokens.codes.view(torch.int8).transpose(1, 2)[slots.live], (0, side.padded_width - side.width))
+    index = (slots.page, slots.slot // TILE, slots.slot % TILE)
+    codes = pad(tokens.codes.view(torch.int8), (0, side.padded_width - side.width))
     for plane, packed in zip(_planes(store, side), formats.pack_codes(codes, side.code_type), strict=True):
-        plane[index] = packed
+        put(plane, index, packed, slots.live)
     if tokens.words is not None:
-        _words(store, side)[index] = tokens.words.transpose(1, 2)[slots.live]
+        put(_words(store, side), index, tokens.words, slots.live)
+
+
+def put(target: Tensor, index: tuple[Tensor, ...], values: Tensor, is_wanted: Tensor) -> None:
+    """Store the wanted ones `[batch, tokens]` of `values` `[batch, heads, tokens, ...]`. Every index must exist.
+
+    `index` is for the axes of `target` around its second, the heads. Picking by a mask would wait for the device, which
+    a CUDA graph forbids. So the unwanted entries repeat a wanted one, or if there is none, what is stored already.
+    """
+    if not (values.numel() and target.numel()):
+        return
+    target, wanted = target.movedim(1, len(index)), is_wanted.flatten()
+    stand_in = wanted.int().argmax(0, keepdim=True)
+    order = torch.arange(len(wanted), device=wanted.device).where(wanted, stand_in)
+    index = tuple(part.expand_as(is_wanted).flatten()[order] for part in index)
+    picked = values[order // is_wanted.shape[1], :, order % is_wanted.shape[1]]
+    target[index] = picked.where(wanted.any(), target[tuple(part[:1] for part in index)])
 
 
 def centres_of(store: Store, side: Side) -> tuple[Tensor, Tensor]:

@@ -125,7 +125,9 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         processor = self.batch_processor
         allocated, used = (0, 0) if processor is None else processor.cache.bytes_allocated_and_used()
         fused, dequantized = (0, int(self._calls)) if self._dequantizes else (int(self._calls), 0)
-        return CacheStats(allocated, used, fused, dequantized, backend=self._backend)
+        return CacheStats(
+            allocated, used, fused, dequantized, backend=self._backend if processor is None else processor.cache.backend
+        )
 
     def add_request(
         self,
@@ -232,7 +234,7 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         cache = QuantizedPagedCache(self.model, self.cache_config, batching, shapes, is_elastic)
         self._backend, block = cache.backend, max(each.bytes_per_block for each in cache.cache_allocators.values())
         self._bytes_per = {"slot": cache.recents.slot_bytes, "block": block, "sector": cache.bytes_per_sector}
-        if cache.backend != "triton":  # Only now have the kernels had their check. The reference cannot be captured.
+        if cache.backend != "triton":  # The reference reads the lengths on the host.
             batching.use_cuda_graph = (False, False)
         inbox, cancellations = (self.input_queue, self.cancel_queue) if self.is_tp_driver else (None, None)
         return Processor(

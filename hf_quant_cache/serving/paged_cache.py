@@ -17,6 +17,7 @@ from ..cache.sharding import for_own_heads
 from ..config import CompressedTensorsQuantizedCacheConfig as Config
 from ..integration import bypass
 from ..ops.arguments import NO_WINDOW
+from ..ops.backends import backend_in_use
 from ..storage import PAGE_TOKENS
 from .allocator import QuantizedAllocator, pad_to_a_small_sector
 from .architectures import check_cached_layers, needs_float_history, position_limit
@@ -77,9 +78,12 @@ class QuantizedPagedCache(PagedAttentionCache):
         }
         # A layer without keys of its own borrows those of the last layer of its kind that has some.
         self._lenders = {max(each.stores) for layer, each in self.layer_to_allocator.items() if layer not in stores}
-        self.backend = "+".join(sorted({store.backend for store in stores.values()}))
         for install_hook in CompressedTensorsCache._on_creation:
             install_hook()
+
+    @property
+    def backend(self) -> str:
+        return "+".join(sorted({backend_in_use(layer.store) for layer in self._layers.values()}))
 
     def _create_allocator(self, batching: object, kind: str, index: int, *layers: object) -> QuantizedAllocator:
         return self._allocators[index]

@@ -1,5 +1,6 @@
 """One step on the device: the forward pass, which a CUDA graph may replay, and then each request's own sampling."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,10 @@ from transformers.generation.continuous_batching.utils import stream_context
 
 from .memory import reserve
 from .sampling import Sampler
+
+
+class _KernelFailedError(Exception):
+    pass
 
 
 class Runner(ModelRunner):
@@ -30,6 +35,19 @@ class Runner(ModelRunner):
         with stream_context(io.compute_stream):
             newest = batch["input_ids"][0, batch["logits_indices"][: len(requests)]]
             self._sampler(model, requests, self._scores, newest, io.output_ids)
+
+    def _capture_graph(self, forward: Callable[..., None], *rest: Any) -> None:
+        """The run before the capture checks the kernels. What replaces one that fails needs each step's lengths."""
+
+        def checked(*arguments: Any) -> None:
+            forward(*arguments)
+            if "reference" in self.cache.backend:
+                raise _KernelFailedError
+
+        try:
+            super()._capture_graph(checked, *rest)
+        except _KernelFailedError:
+            self.use_cuda_graph_decode = False
 
     def _forward_process_and_sample(self, model: nn.Module, batch: dict[str, Any], *token_ids: Tensor) -> None:
         self.cache.begin_step(batch)

@@ -44,7 +44,7 @@ def empty_lowered(like: Store, bits: int | None, pages: int = 0) -> Store:
     if (layout := lowered(like.layout, bits)) is like.layout:
         return like
     constants, device = like.constants if layout.keys.is_balanced else None, like.pages.device
-    return Store(layout, empty_pages(layout, pages, device), constants, choose_backend(device, layout))
+    return Store(layout, empty_pages(layout, pages, device), constants, choose_backend(device))
 
 
 @torch.inference_mode(False)

@@ -65,7 +65,7 @@ def check_plan(layout):
             results.extend(plan.attend(ours, None, query, scoring, (keys, values), return_lse=True))
 
         if is_repeated:
-            assert [file.name for file in calls_of(run)] == ["plan.py", "operations.py"]
+            assert [file.name for file in calls_of(run)] == ["plan.py", "attending.py"]
         else:
             run()
         expected = ops.attend(theirs, context, query, scoring, (keys, values), return_lse=True)
@@ -98,7 +98,7 @@ def main(target, *cases):
                 elif name == "plan":
                     check_plan(layout)
                 else:
-                    getattr(Trial("triton", HOST, layout, history=266, long_step=9), name)()
+                    getattr(Trial("triton", HOST, layout, history=266 if name == "decode" else 130), name)()
                 assert not scratch_of(describe(HOST)).take(0, 1, 1)[1].any()
                 launches = [(launch.kernel, launch.grid) for launch in gpu.launches]
                 print(json.dumps({"operation": name, "launches": launches, "compiled": compiled}), flush=True)

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.offline_compile
 def emulated(target, *cases):
     """The program compares each operation with the reference, and says what ran."""
     path = [shared_path("ptx_emulator")]
-    return printed_by("tests.ops.emulated", target, *cases, path=path, DISABLE_PTXAS_OPT="1")  # It runs only the PTX.
+    variables = {"HF_QUANT_CACHE_BACKEND": "triton", "DISABLE_PTXAS_OPT": "1"}  # It runs only the PTX.
+    return printed_by("tests.ops.emulated", target, *cases, path=path, **variables)
 
 
 def test_a_decode_step_is_one_launch_that_writes_and_merges_its_splits():
@@ -31,4 +32,4 @@ def test_a_decode_step_is_one_launch_that_writes_and_merges_its_splits():
 def test_prompts_long_steps_and_reading():
     operations = emulated("sm_80", "int3/dynamic/64:write,read", "int8/dynamic/64:prefill", "int2/dynamic/32:read")
     kernels = [[kernel for kernel, _ in operation["launches"]] for operation in operations]
-    assert kernels == [["write_kernel"], ["read_kernel"], ["attention_kernel"], ["read_kernel"]]
+    assert kernels == [["write_kernel"] * 2, ["read_kernel"], ["attention_kernel"], ["read_kernel"]]

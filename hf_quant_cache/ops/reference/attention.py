@@ -9,6 +9,8 @@ from ..tokens import column_positions, lengths_of, live_slots, shifts_of
 from .reading import read_side, static_scales
 from .writing import write
 
+_SCORES_AT_ONCE = 1 << 24  # A long step over a long context would otherwise take gigabytes.
+
 
 def attend(
     store: Store,
@@ -25,14 +27,22 @@ def attend(
     if new is not None:
         write(store, context, *new)
     keys, values = (read_side(store, context, side, torch.float32) for side in store.layout.sides)
+    return attend_to_states(store, context, (keys, values), query, scoring, own, return_lse)
+
+
+def attend_to_states(
+    store: Store, context: Context, states: Pair, query: Tensor, scoring: Scoring, own: Pair | None, return_lse: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`states` are what the context reads as."""
+    keys, values = (side.float() for side in states)
     is_seen, positions, end = live_slots(store, context).live, column_positions(context), lengths_of(context)
     if own is not None:
         index, end = positions - end, end + own[0].shape[2]
         is_own = (index >= 0) & (positions < end) & (positions >= shifts_of(context))
         index = index.where(is_own, 0)[:, None, :, None]
         keys, values = (
-            states.take_along_dim(index, 2).where(is_own[:, None, :, None], stored)
-            for states, stored in zip(own, (keys, values), strict=True)
+            given.take_along_dim(index, 2).where(is_own[:, None, :, None], stored)
+            for given, stored in zip(own, (keys, values), strict=True)
         )
         is_seen = is_seen | is_own
     if scoring.is_latent:
@@ -48,7 +58,11 @@ def attend(
     rows = query.float()
     if scoring.qk_scale is not None:
         rows = rows * _over_static_scale(scoring.qk_scale, store, store.layout.keys)[:, None]
-    output, lse = _attention_and_lse(rows, keys, values, is_seen, scoring.scale, scoring.softcap, scoring.sinks)
+    steps = max(_SCORES_AT_ONCE // max(len(rows) * rows.shape[1] * context.columns, 1), 1)
+    parts = zip(rows.split(steps, 2), is_seen.expand(-1, -1, rows.shape[2], -1).split(steps, 2), strict=True)
+    options = scoring.scale, scoring.softcap, scoring.sinks
+    outputs, lses = zip(*(_attention_and_lse(part, keys, values, seen, *options) for part, seen in parts), strict=True)
+    output, lse = torch.cat(outputs, 1), torch.cat(lses, 2)
     if scoring.v_scale is not None:
         output = output * _over_static_scale(scoring.v_scale, store, store.layout.values)
     return (output.to(query.dtype), lse.transpose(1, 2).contiguous()) if return_lse else output.to(query.dtype)

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from ... import formats
 from ..arguments import Context, Exact, Store
 from ..layout import FIRST_TOKENS, RECENT_TOKENS, Side
-from ..tokens import Slots, Tokens, centres_of, exact_of, find_slots, lengths_of, shifts_of, write_tokens
+from ..tokens import Slots, Tokens, centres_of, exact_of, find_slots, lengths_of, put, shifts_of, write_tokens
 from .reading import balance_of, exact_states, marks_of, static_scales
 
 
@@ -40,7 +40,8 @@ def write(store: Store, context: Context, keys: Tensor, values: Tensor) -> None:
 @torch.no_grad()
 def scatter(store: Store, slots: Tensor, keys: Tensor, values: Tensor) -> None:
     slots, page_tokens = slots[None], store.layout.page_tokens
-    where = Slots(slots // page_tokens, slots % page_tokens, (slots >= 0) & (slots < len(store.pages) * page_tokens))
+    live = (slots >= 0) & (slots < len(store.pages) * page_tokens)
+    where = Slots((slots // page_tokens).where(live, 0), slots % page_tokens, live)
     for side, states in zip(store.layout.sides, (keys, values), strict=True):
         write_tokens(store, side, where, _quantize(store, side, _rotated(store, side, states.transpose(0, 1)[None])))
 
@@ -84,8 +85,8 @@ def _write_centred(
     codes, scale = formats.quantize_symmetric(pad(means, (0, side.padded_width - side.width)), torch.int8)
     centres, scales = centres_of(store, side)
     pages, is_stored = slots.page[:, ::page_tokens], (slots.live & is_fitted)[:, ::page_tokens]
-    centres[pages[is_stored]] = codes.transpose(1, 2)[is_stored].to(centres.dtype)
-    scales[pages[is_stored]] = scale.transpose(1, 2)[is_stored]
+    put(centres, (pages,), codes.to(centres.dtype), is_stored)
+    put(scales, (pages,), scale, is_stored)
 
     centred = states - (centres[slots.page, :, : side.width].float() * scales[slots.page]).transpose(1, 2)
     is_centred = formats.is_narrower(centred, states) & is_finite & is_ordinary[:, None, :, None]
@@ -96,11 +97,14 @@ def _write_centred(
 
 def _write_exact(side: Side, exact: Exact, positions: Tensor, is_new: Tensor, end: Tensor, states: Tensor) -> None:
     first, _, firsts, recents = marks_of(exact)
-    for rows, index, row, is_exact in (
-        (exact.firsts, firsts, positions - first, (positions >= first) & (positions < first + FIRST_TOKENS)),
-        (exact.recents, recents, positions % RECENT_TOKENS, positions >= end - RECENT_TOKENS),
+    steps = torch.arange(RECENT_TOKENS, device=end.device)
+    oldest, newest = first + steps[:FIRST_TOKENS], end - 1 - steps
+    for rows, index, kept, row in (
+        (exact.firsts, firsts, oldest, oldest - first),
+        (exact.recents, recents, newest, newest % RECENT_TOKENS),
     ):
-        sequence, token = (is_new & is_exact).nonzero(as_tuple=True)
-        chosen = pad(states[sequence, :, token], (0, side.padded_width - side.width))  # [tokens, heads, padded_width]
+        token = (kept - positions[:, :1]).clamp(0, positions.shape[1] - 1)
+        is_stored = is_new.gather(1, token) & (positions.gather(1, token) == kept)
+        chosen = pad(states.take_along_dim(token[:, None, :, None], 2), (0, side.padded_width - side.width))
         for target, source in zip(exact_of(rows, side), formats.quantize_symmetric(chosen, torch.int16), strict=True):
-            target[index[sequence, 0], :, row[sequence, token]] = source
+            put(target, (index, row), source, is_stored)

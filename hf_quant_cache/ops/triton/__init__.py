@@ -1,5 +1,6 @@
-"""The operations on Triton kernels. `operations.py` launches them, with tile sizes from `plans.py`."""
+"""The operations on Triton kernels, which `transfers.py` and `attending.py` launch with tile sizes from `plans.py`."""
 
-from .operations import attend, read, scatter, write
+from .attending import attend
+from .transfers import read, scatter, write
 
 __all__ = ["attend", "read", "scatter", "write"]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.backends.compiler import BaseBackend
 from triton.runtime.jit import native_specialize_impl
 
 from .device import Device
@@ -57,8 +58,7 @@ class Launcher:
 
     def compiled_for(self, tuples: tuple[Any, ...], numbers: tuple[Any, ...]) -> Any:
         """The loaded kernel for such arguments. Raises `OutOfResources` if it does not fit the device."""
-        # The key is Triton's own specialisation, which differs by vendor: AMD's asks whether a storage is under 2 GiB.
-        key = native_specialize_impl(self.device.compiler, tuples, False, True, True)
+        key = specialisation(self.device, tuples)
         if (compiled := self._compiled.get(key)) is None:
             start, facts = time.monotonic(), map(Facts.for_the_compiler, self.facts)
             with torch.cuda.device(self.device.index):
@@ -79,6 +79,11 @@ class Launcher:
         is_profiled = getattr(hook, "calls", hook)
         run = partial(compiled[grid], stream=stream) if is_profiled else bound(compiled, grid, stream)
         run(*tuples, *numbers, *self.facts)
+
+
+def specialisation(device: Device, tuples: tuple[Any, ...]) -> Any:
+    """What Triton compiles into a kernel of its arguments. It differs by vendor: AMD's asks for a storage's size."""
+    return native_specialize_impl(device.compiler or BaseBackend, tuples, False, True, True)
 
 
 def bound(compiled: Any, grid: Grid, stream: int) -> Callable[..., None]:
