@@ -67,6 +67,8 @@ class History:
         return self.guarded(keys), self.guarded(values)
 
     def dequantized(self) -> Pair:
+        if _is_compiling() and not self.in_graph:
+            return _outside_graph(self.dequantized)
         if self.states is None:
             self.states = self._read()
         if not self._is_counted:
@@ -81,9 +83,11 @@ class History:
 
     def attend(self, query: Tensor, scoring: Scoring) -> Tensor | str:
         """The kernel's answer, or the reason why it has none."""
+        if _is_compiling() and not self.in_graph:
+            return _outside_graph(self.attend, query, scoring)
         sequences, layer, launches = self.sequences, self.layer, self.step.launches
         is_plain = not (self.in_graph or self.own or torch.is_grad_enabled() or sequences.is_offloaded)
-        if is_plain and launches is not None and self.serial == sequences.serial and not _is_compiling():
+        if is_plain and launches is not None and self.serial == sequences.serial:
             with sequences.pool.lock:
                 store, exact = sequences.pool.stores[layer], sequences.exact.layers[layer]
                 output = launches.attend(store, exact, query, scoring, sequences.pending.get(layer))
@@ -91,7 +95,7 @@ class History:
                 sequences.pending.pop(layer, None)
                 self.routes.fused += 1
             return output
-        if self.own is not None and (self.in_graph or _is_compiling()):
+        if self.own is not None and self.in_graph:
             scoring = scoring._replace(chosen=None)
         if self.own is not None and (self.own[0].shape[2] != query.shape[2] or scoring.chosen is not None):
             if scoring.chosen is None and (query.shape[2] > SHORT_STEP or self.in_graph):
@@ -126,7 +130,7 @@ class History:
 
     def _with_pages(self, operation: Any, *arguments: Any) -> Any:
         sequences, context = self.sequences, self.step.read
-        if self.in_graph or _is_compiling():
+        if self.in_graph:
             store, exact = sequences.pool.stores[self.layer], sequences.exact.layers[self.layer]
             return operation(self.before[0] or store, context._replace(exact=self.before[1] or exact), *arguments)
         if self.was_taken_back:
@@ -159,6 +163,12 @@ class History:
             for counter, count in zip(routes.on_device, (fused, dequantized), strict=True):
                 if count:
                     counter.add_(count)
+
+
+@torch.compiler.disable
+def _outside_graph(method: Callable[..., Any], *arguments: Any) -> Any:
+    """A step that began on the host stays there: a graph would not store its waiting tokens, nor see later changes."""
+    return method(*arguments)
 
 
 def stand_ins(

@@ -10,7 +10,7 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache._compat import CACHE_ARGUMENT
 
 from ..families import PROMPT, prompts, tiny_model
-from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate, logit_error
+from ..generation import OURS, TOLERANCE, assert_ran, cache_of, error_against_uncached, generate, logit_error, route_of
 
 
 @pytest.fixture(autouse=True)
@@ -113,12 +113,22 @@ def test_a_graph_can_take_the_caches_memory_and_long_steps(native, start, tmp_pa
     assert_ran(cache, native)
 
 
-def test_a_growing_cache_works_in_a_compiled_model(native):
-    model, cache, ids, step = started("Llama", native.device, None)
-    compiled = torch.compile(step, backend="aot_eager")
-    logits = torch.cat([compiled(token) for token in ids[:, PROMPT : PROMPT + 4].split(1, 1)], 1)
-    assert logit_error(logits, model(ids).logits[:, PROMPT : PROMPT + 4]) < TOLERANCE
-    assert cache.stats().fused_calls + cache.stats().dequantized_calls == 8
+@pytest.mark.parametrize(
+    ("family", "mode", "route"),
+    [
+        ("Llama", torch.enable_grad, "fused"),
+        ("Llama", torch.no_grad, "fused"),
+        ("DiffLlama", torch.no_grad, "dequantized"),
+    ],
+)
+def test_a_growing_cache_works_in_a_compiled_model(family, mode, route):
+    """Without gradients, a new token waits for the kernel to store it."""
+    with mode():
+        model, cache, ids, step = started(family, "cpu", None)
+        compiled = torch.compile(step, backend="eager")
+        logits = torch.cat([compiled(token) for token in ids[:, PROMPT : PROMPT + 3].split(1, 1)], 1)
+    assert logit_error(logits, model(ids).logits[:, PROMPT : PROMPT + 3]) < TOLERANCE
+    assert (route_of(cache), cache.stats().fused_calls + cache.stats().dequantized_calls) == (route, 6)
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

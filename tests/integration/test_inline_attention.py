@@ -44,6 +44,7 @@ def test_weights_that_are_asked_for_are_plain_tensors():
     assert (route_of(cache_of(output)), type(output.attentions[-1][0])) == ("dequantized", torch.Tensor)
 
 
+@torch.no_grad()
 def test_a_compiled_model_is_right():
     torch._dynamo.reset()
     model, cache, ids = tiny_model("BLOOM", num_hidden_layers=1), CompressedTensorsCache("int8"), prompts()["input_ids"]
