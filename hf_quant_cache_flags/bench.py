@@ -53,6 +53,11 @@ def bench(parser: argparse.ArgumentParser) -> None:
         **_sizes("REQUESTSxPROMPTxNEWxAT_ONCE"),
         help="time continuous batching beside transformers', in the memory that holds AT_ONCE requests unquantized",
     )
+    parser.add_argument(
+        "--chat",
+        **_sizes("HISTORYxTURNS"),
+        help="time each turn's first token in `hf-quant-cache serve`, beside `transformers serve`",
+    )
     parser.add_argument("--gpu", action="store_true", help="time one layer's step on a GPU, and what it costs the host")
     parser.add_argument("--page-size", type=positive_int, default=256, help="for --serve (default: %(default)s)")
     parser.add_argument("--serve-rounds", type=positive_int, default=1, help="default: %(default)s")

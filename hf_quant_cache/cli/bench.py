@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from hf_quant_cache_flags.choices import RANDOM_MODELS
+
 from ..bench import report
 from ..bench.contenders import contender_named, is_installed, load_model
+from ..bench.conversation import Chat, time_chat
 from ..bench.fp8_products import Product, time_products
 from ..bench.gpu_steps import gpu_tables
 from ..bench.kernel_alone import COLD_BYTES, copy_bandwidth, time_kernels, time_page_sizes
@@ -19,6 +22,7 @@ from ..bench.model_steps import Case, time_decode, time_prefill
 from ..bench.serving import Workload, time_serving
 from ..formats import CODE_TYPES
 from .fp8_linears import quantize_linears_if_asked
+from .serve import require_server
 
 DEFAULT_CASES = [Case(1, 128), Case(1, 8000)]
 
@@ -35,11 +39,13 @@ def run(arguments: argparse.Namespace) -> None:
     device, rounds = arguments.device, arguments.rounds
     dtype_name = arguments.model_dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
-    asks_for_others = arguments.prefill or arguments.kernel or arguments.paged or arguments.serve or arguments.matmul
+    asks_for_others = any(vars(arguments)[name] for name in ("prefill", "kernel", "paged", "serve", "chat", "matmul"))
     cases = [Case(*sizes) for sizes in arguments.decode] or ([] if asks_for_others or arguments.gpu else DEFAULT_CASES)
     paged_dtypes = [name for name in dict.fromkeys(arguments.caches) if name in CODE_TYPES]
-    if (arguments.serve or arguments.gpu) and not paged_dtypes:
-        raise ValueError(f"--{'gpu' if arguments.gpu else 'serve'} needs one of {', '.join(CODE_TYPES)} in --caches.")
+    for flag in () if paged_dtypes else filter(vars(arguments).get, ("gpu", "serve", "chat")):
+        raise ValueError(f"--{flag} needs one of {', '.join(CODE_TYPES)} in --caches.")
+    if arguments.chat and (arguments.model in RANDOM_MODELS or arguments.fp8_linears):
+        raise ValueError("--chat serves a checkpoint as it is, so it takes neither a random model nor --fp8-linears.")
     _check_outputs(arguments, has_steps=bool(cases))
     results: dict[str, Any] = {
         "environment": report.environment(device) | {"model_dtype": dtype_name, "rounds": rounds}
@@ -67,6 +73,9 @@ def run(arguments: argparse.Namespace) -> None:
             record("paged", time_page_sizes(shape, dtype, device, rounds, 1 if is_toy else COLD_BYTES))
         for product in starmap(Product, arguments.matmul):
             record("matmul", time_products(product, dtype, device, rounds))
+        for chat in starmap(Chat, arguments.chat):
+            require_server()
+            record("chat", time_chat(arguments.model, paged_dtypes[0], dtype_name, device, chat))
         if cases or arguments.prefill or arguments.serve:
             model = load_model(arguments.model, dtype, device)
             results["environment"]["fp8_linears"] = quantize_linears_if_asked(model, arguments)

@@ -15,9 +15,13 @@ from .cache_arguments import budget_options
 KEYS_VARIABLE = "HF_QUANT_CACHE_API_KEY"
 
 
-def run(arguments: argparse.Namespace) -> None:
+def require_server() -> None:
     if not HAS_CONTINUOUS_BATCHING or not import_utils.is_serve_available() or not find_spec("prometheus_client"):
         raise ImportError("serve needs transformers 5.27 or newer with its server: pip install 'hf-quant-cache[serve]'")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_server()
     settings, budget = cache_settings(arguments.dtype, arguments.cache_config), budget_options(arguments)
     keys = _api_keys(arguments.api_key)
     _check_address(arguments.host, arguments.port)

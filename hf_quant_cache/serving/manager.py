@@ -202,7 +202,7 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
     def _run_probe_and_infer_num_sectors(self, shapes: StateShapes) -> int:
         """Up to all the free memory, unless the requests are known and could never fill it."""
         calls = self._calls.clone()
-        sectors, hints = min(super()._run_probe_and_infer_num_sectors(shapes), self._most_sectors()), self._hints
+        sectors, hints = self._limit(super()._run_probe_and_infer_num_sectors(shapes)), self._hints
         self._calls.copy_(calls)
         batching = self.continuous_batching_config
         # The recent tokens lie outside the sectors. There is a slot for each request of a batch, if it has a block.
@@ -217,8 +217,9 @@ class QuantizedBatchingManager(stock.ContinuousBatchingManager):
         # A sector holds at least one block. Tripled: for two kinds of layers, and for the scheduler's margin.
         return min(sectors, 3 * max(pages, warmup_pages))
 
-    def _most_sectors(self) -> int:
-        return MAX_SECTORS
+    def _limit(self, sectors: int) -> int:
+        """Of those that the memory has room for."""
+        return min(sectors, MAX_SECTORS)
 
     def _scheduler_for(self, cache: QuantizedPagedCache, batching: ContinuousBatchingConfig) -> stock.Scheduler:
         scheduler_class = stock.SCHEDULER_MAPPING[batching.scheduler_type]

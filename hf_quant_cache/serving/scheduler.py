@@ -22,7 +22,7 @@ class Reuse:
 
     salt: bytes  # 32 bytes, which only the requests that may share its blocks have.
     store: PromptStore | None  # Its user's view.
-    reused: int | None = None  # Tokens of its prompt that it did not have to read, once it has started.
+    reused: int = 0  # Tokens of its prompt that it did not have to read.
     restored: int = 0  # The most that it has ever been given.
     kept: int = 0  # Tokens that it has left in the store.
 
@@ -115,7 +115,9 @@ class ReusingScheduler(FIFOScheduler):
                     self._pages.restore(request_id, found, shared)
                 state.position_offset = found.length
         length = state.position_offset
-        reuse.reused, reuse.restored = length if reuse.reused is None else reuse.reused, max(reuse.restored, length)
+        reuse.restored = max(reuse.restored, length)
+        if not state._true_initial_tokens:  # Else it starts over, after an eviction or as a fork that found no room.
+            reuse.reused = length
         if length:
             self.active_requests[request_id] = self.waiting_requests.pop(request_id)
             state.status, state.remaining_prefill_tokens = RequestStatus.PREFILLING, tokens[length:]
@@ -133,7 +135,7 @@ class ReusingScheduler(FIFOScheduler):
         if (reuse := _reuse_of(state)).store is not None:
             request = Request(self._pages, state.request_id, reuse.restored, state.position_offset)
             with stream_context(self.stream):
-                reuse.store._keep(self._pages.prefix(reuse.store, tokens), request, reuse.kept or reuse.reused or 0)
+                reuse.store._keep(self._pages.prefix(reuse.store, tokens), request, reuse.kept or reuse.reused)
         reuse.kept = reuse.kept or len(tokens)
 
     def _leave_room(self, page_bytes: int) -> None:

@@ -18,6 +18,8 @@ from .sampling import Sampling
 from .scheduler import Reuse, ReusingScheduler
 from .stored_pages import StoredPages
 
+_SHARE_OF_RECENT_TOKENS = 1 / 16  # Of a budget, at most.
+
 
 class ServerManager(QuantizedBatchingManager):
     """Its model must not change, and its requests come through `submit`."""
@@ -53,15 +55,19 @@ class ServerManager(QuantizedBatchingManager):
         self.input_queue.put(state)
         self._wake_up_loop.set()
 
-    def _most_sectors(self) -> int:
+    def _limit(self, sectors: int) -> int:
+        """Also the requests of a batch, since room is set aside for the recent tokens of each."""
         if self._budget is None:
-            return super()._most_sectors()
-        if (least := self._bytes_per["sector"] + self._bytes_per["slot"]) > self._budget:
+            return super()._limit(sectors)
+        sector, slot, batching = self._bytes_per["sector"], self._bytes_per["slot"], self.continuous_batching_config
+        if sector + slot > self._budget:
             raise ValueError(
                 f"--max-cache-memory is {describe_bytes(self._budget)}, and one block of pages takes "
-                f"{describe_bytes(least)}. Raise it, or lower --cb-block-size."
+                f"{describe_bytes(sector + slot)}. Raise it, or lower --cb-block-size."
             )
-        return min(super()._most_sectors(), self._budget // self._bytes_per["sector"])
+        for_slots = min(int(self._budget * _SHARE_OF_RECENT_TOKENS), self._budget - sector)
+        batching.max_requests_per_batch = min(batching.max_requests_per_batch, max(for_slots // max(slot, 1), 1))
+        return min(super()._limit(sectors), self._budget // sector)
 
     def _scheduler_for(self, cache: QuantizedPagedCache, batching: ContinuousBatchingConfig) -> ReusingScheduler:
         return ReusingScheduler(

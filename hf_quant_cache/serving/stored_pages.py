@@ -39,9 +39,8 @@ class StoredPages:
             if not shared:
                 allocator.first_rows[allocator.block_table[request_id][0]].copy_(found.parts[START][0][1][kind])
             parts, page = found.parts[kind], (found.length - 1) // self.page_tokens
-            while (
-                parts and page >= shared // self.page_tokens
-            ):  # Each is let go at once: the store may have evicted it.
+            # Each is let go at once, since the store may have evicted it.
+            while parts and page >= shared // self.page_tokens:
                 allocator.page_rows[_row_of(allocator, request_id, page)].copy_(parts.pop()[1]["bytes"])
                 page -= 1
 

@@ -299,6 +299,7 @@ def test_refuses_by_name_what_it_cannot_honour(server, stream):
         ("top_logprobs", 2),
         ("tools", TOOLS),
         ("tool_choice", "required"),
+        *(("chat_template_kwargs", value) for value in ({"chat_template": "w1"}, {"truncation": True})),
         ("cache_salt", 1),
     ]:
         assert refusal_of(server.chat, TEXT, stream, extra_body={name: value})[:2] == (400, name)
@@ -387,4 +388,11 @@ def test_reasoning_and_tool_calls_are_parsed_out_of_the_text(tmp_path, flags):
             prompt_tokens(extra_body=greeting),
         )
         assert counts == (3, 2, 4)
-        assert refusal_of(prompt_tokens, tools=TOOLS, parallel_tool_calls=False)[:2] == (400, "parallel_tool_calls")
+        for tool in ({"function": {"name": "w9", "strict": True}}, {"function": 1}, {"type": "web_search"}):
+            assert refusal_of(prompt_tokens, tools=[tool])[:2] == (400, "tools")
+
+        script |= {"max_new_tokens": 12, "sequence_bias": [*script["sequence_bias"], [[ids[8], ids[5]], 100.0]]}
+        asked["extra_body"] = {"generation_config": json.dumps(script)}
+        replies = (chat.create(**asked, messages=messages, parallel_tool_calls=each) for each in (True, False))
+        calls = [(len(each.choices[0].message.tool_calls), each.usage.completion_tokens) for each in replies]
+        assert calls == [(2, 12), (1, 8)]

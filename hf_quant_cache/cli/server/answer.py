@@ -47,6 +47,9 @@ class Piece(NamedTuple):
 class Choice(Detokenizer):
     """Stop strings and log-probabilities are about the answer's text, and not its reasoning or its tool calls."""
 
+    may_call_several = True
+    is_cut_short = False  # The model's process does not know that it has ended.
+
     def __init__(
         self, index: int, tokenizer: Any, parser: Any, stops: Sequence[str], send: Callable[[Piece], None]
     ) -> None:
@@ -73,7 +76,7 @@ class Choice(Detokenizer):
     def close(self, reason: str) -> None:
         if self.finish_reason is None:
             self.end()
-            self._finish("tool_calls" if self.calls else reason)
+            self._finish(reason)
 
     def put_nowait(self, item: Any) -> None:
         """What the parent has decoded, or None at the end."""
@@ -86,15 +89,17 @@ class Choice(Detokenizer):
             count = sum(each.offset < self._sent for each in self._unsent)
             self._send(Piece(self, text, [self._unsent.popleft() for _ in range(count)]))
         if self.stops.has_stopped:
-            self._finish("stop")
+            self._finish("stop", is_cut_short=True)
         elif not is_text and item is not None:
             self._unsent.clear()
             self.calls += [item] if isinstance(item, ToolCall) else []
             self._send(Piece(self, item))
+            if self.calls and not self.may_call_several:
+                self._finish("stop", is_cut_short=True)
 
-    def _finish(self, reason: str) -> None:
+    def _finish(self, reason: str, is_cut_short: bool = False) -> None:
         if self.finish_reason is None:
-            self.finish_reason = reason
+            self.finish_reason, self.is_cut_short = "tool_calls" if self.calls else reason, is_cut_short
             self._send(Piece(self, None))
 
 
@@ -139,7 +144,7 @@ class Answer:
         self.cached_tokens = token.cached_tokens
         self.choices[token.choice].take(token)
         self._has_begun.set()
-        if all(each.finish_reason for each in self.choices) and any(each.stops.has_stopped for each in self.choices):
+        if all(each.finish_reason for each in self.choices) and any(each.is_cut_short for each in self.choices):
             self._task.cancel()
 
     async def _run(self) -> None:

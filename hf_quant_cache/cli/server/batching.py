@@ -95,10 +95,8 @@ class BatchingRunner(Runner, stock.CBGenerateRunner):
         progress, sampling, reuse = running
         progress.cached_tokens = reuse.reused
         for place in range(progress.lengths[row], len(output.generated_tokens)):
-            token, likelihoods = (
-                output.generated_tokens[place],
-                sampling.likelihoods.pop((output.request_id, place), None),
-            )
+            token = output.generated_tokens[place]
+            likelihoods = sampling.likelihoods.pop((output.request_id, place), None)
             new = self._advance(progress, row, token, *logprobs_of([token], likelihoods))
             ids += [request_id] * len(new)
             tokens += new

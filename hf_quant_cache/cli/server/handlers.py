@@ -18,7 +18,7 @@ from transformers.cli.serving.utils import (
 from .answer import Answer
 from .fields import ChatFields, CompletionFields, Fields, ResponseFields, TemplateFields
 from .gate import authorization
-from .messages import checked_messages, checked_tools
+from .messages import checked_messages, checked_tools, checked_variables
 from .protocol import Refusal
 from .replies import ChatReply, CompletionReply
 from .responses import ResponseReply
@@ -50,10 +50,12 @@ class _Handler(BaseHandler):
         tools = checked_tools(fields, engine.processor)
         with self._reading_the_prompt():
             checked = checked_messages(messages(), self._prompt_field, engine)
-            arguments = {"tools": tools, "chat_template_kwargs": fields.chat_template_kwargs}
+            arguments = {"tools": tools, "chat_template_kwargs": checked_variables(fields, engine.processor)}
             inputs = await self.run_in_thread(self.render_messages, engine, checked, arguments)
         model, prompt = (engine.processor, engine.model_config), {"input_ids": inputs["input_ids"], "tools": tools}
         answer = self._answer(request_id, fields, engine, inputs, partial(build_response_parser, *model, **prompt))
+        for choice in answer.choices:
+            choice.may_call_several = fields.parallel_tool_calls
         return answer, partial(parse_assistant_message, *model, **prompt)
 
     @contextmanager

@@ -1,14 +1,17 @@
 """What transformers would leave out of a prompt without a word is refused, or put in a way that it takes."""
 
+from inspect import signature
 from typing import Any
 
 from transformers.cli.serving.utils import BaseHandler, Modality
+from transformers.processing_utils import TextKwargs
 
 from .fields import TemplateFields
 from .protocol import unsupported
 
 _TEXT = ("text", "input_text", "output_text")
 _VISUAL = (*_TEXT, "image_url", "input_image", "video_url")
+_TOKENIZER_OPTIONS = TextKwargs.__annotations__.keys()  # A processor takes them too.
 _PARTS = {Modality.LLM: _TEXT, Modality.VLM: _VISUAL, Modality.MULTIMODAL: (*_VISUAL, "input_audio", "audio_url")}
 
 
@@ -19,9 +22,20 @@ def checked_tools(fields: TemplateFields, processor: Any) -> list[dict[str, Any]
         raise unsupported("tools", "only functions are supported")
     if not _template_mentions(processor, "tools"):
         raise unsupported("tools", "the model's chat template has no place for them")
-    if not fields.parallel_tool_calls:
-        raise unsupported("parallel_tool_calls", "the model decides how many tools it calls")
-    return BaseHandler._normalize_tools(fields.tools)
+    tools = BaseHandler._normalize_tools(fields.tools) or []
+    if not all(isinstance(tool["function"], dict) and "name" in tool["function"] for tool in tools):
+        raise unsupported("tools", "each function needs a name", "invalid_value")
+    if any(tool["function"].get("strict") for tool in tools):
+        raise unsupported("tools", "nothing holds the model to a schema, so `strict` must be false")
+    return tools
+
+
+def checked_variables(fields: TemplateFields, processor: Any) -> dict[str, Any]:
+    """They share a call with options that would cut the prompt, or run a template of the client's own."""
+    options = {*signature(processor.apply_chat_template).parameters, *_TOKENIZER_OPTIONS} - {"documents"}
+    if taken := fields.chat_template_kwargs.keys() & options:
+        raise unsupported("chat_template_kwargs", f"`{min(taken)}` is not a variable of the template")
+    return fields.chat_template_kwargs
 
 
 def checked_messages(messages: list[dict[str, Any]], param: str, engine: Any) -> list[dict[str, Any]]:

@@ -58,12 +58,10 @@ class SequentialRunner(Runner):
     def _generate(self, request_id: int, inputs: Any, order: Order) -> None:
         model, prompt, store = self.model, prompt_length(inputs), self._store_for(order)
         settings = self._completed(order.settings, prompt)
-        progress, is_search = (
-            Progress(order, prompt, settings, model.generation_config),
-            self._searches(order, settings),
-        )
-        if "max_new_tokens" in order.settings:
-            self._keeps_its_format(prompt + progress.limit, progress.rows)  # It raises if that can never fit.
+        progress = Progress(order, prompt, settings, model.generation_config)
+        is_search = self._searches(order, settings)
+        if "max_new_tokens" in order.settings:  # It raises if they can never fit. Choices share only the prompt.
+            self._keeps_its_format(prompt + progress.rows * progress.limit, progress.rows)
         start = 1 if model.config.is_encoder_decoder else prompt
         processors = penalties_of({name: settings.pop(name, 0) for name in PENALTIES}, start)
         probe = None if order.top_logprobs is None else LogprobProbe(order.top_logprobs)
