@@ -102,11 +102,11 @@ def _ask(client: Any, model: str, messages: list[dict[str, str]], text: str) -> 
 
 
 @contextmanager
-def running(command: Sequence[str], log: Path | None = None) -> Iterator[int]:
+def running(command: Sequence[str]) -> Iterator[int]:
     """Python with these arguments, as a server on the loopback port that this gives."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with TemporaryDirectory() as folder, (log := log or Path(folder, "log")).open("wb") as output:
+    with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
         words = [sys.executable, *command, "--host=127.0.0.1", f"--port={port}"]
         with subprocess.Popen(words, stdout=output, stderr=output) as process:
             try:

@@ -39,6 +39,15 @@ class Processor(ContinuousBatchProcessor):
         self.cache.trim()
         return False
 
+    def update_batch(self) -> None:
+        """A request whose own settings have failed ends alone."""
+        super().update_batch()
+        while failed := self.model_runner.sampler.failed:
+            if (state := self.scheduler.active_requests.get((request := failed.pop()).request_id)) is not None:
+                self._handle_request_error(ValueError(request.error), state)
+                self.scheduler.finish_request(state.request_id)
+                self.scheduler.block_new_requests = False
+
     def _has_model_changed(self) -> bool:
         known, changes, self.changes = (self._stamp, self._sample), self.changes, []
         self._stamp = stamp_of(self._model)

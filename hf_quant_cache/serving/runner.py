@@ -21,7 +21,7 @@ class Runner(ModelRunner):
         """`calls` is int64 [] on the device, where the replay of a graph adds to it too."""
         parts = processor.logit_processor, processor.cb_config, processor.inputs_and_outputs, processor.cache
         super().__init__(*parts, do_sample=False, return_logprobs=processor.return_logprobs)
-        self._calls, self._sampler = calls, Sampler(self.cache.device)
+        self._calls, self.sampler = calls, Sampler(self.cache.device)
         self._scores: Tensor | None = None  # float32 [requests, vocabulary], at one address for all graphs.
 
     def compute_batch(self, model: nn.Module, batch: dict[str, Any]) -> None:
@@ -34,7 +34,7 @@ class Runner(ModelRunner):
         assert self._scores is not None
         with stream_context(io.compute_stream):
             newest = batch["input_ids"][0, batch["logits_indices"][: len(requests)]]
-            self._sampler(model, requests, self._scores, newest, io.output_ids)
+            self.sampler(model, requests, self._scores, newest, io.output_ids)
 
     def _capture_graph(self, forward: Callable[..., None], *rest: Any) -> None:
         """The run before the capture checks the kernels. What replaces one that fails needs each step's lengths."""

@@ -19,6 +19,7 @@ from ..integration.batching import PENALTIES, checked_settings
 
 ROWS_AT_ONCE = 128  # Top-p sorts the vocabulary, in several times the memory of the scores.
 _FORK = "__child#"
+_SETTINGS_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 # Those that need more than one row of scores and its tokens, with the value at which each does nothing.
 _UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
@@ -106,6 +107,9 @@ class Sampling:
                 isinstance(value, int | np.integer) and value >= lowest
             ):
                 raise ValueError(f"`{name}` must be a whole number of at least {lowest}, got {value!r}.")
+        ends = [] if config.eos_token_id is None else config.eos_token_id
+        if not all(isinstance(end, int) for end in (ends if isinstance(ends, list | tuple) else [ends])):
+            raise ValueError(f"`eos_token_id` must be a token id or a list of them, got {ends!r:.100}.")
         return cls(config, prompt_length)
 
     def try_out(self, model: PreTrainedModel) -> None:
@@ -116,7 +120,7 @@ class Sampling:
             processors = self.processors(model, scores.device)
             for processor in (*processors.own, *processors.shared):
                 scores = processor(ids, scores)
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        except _SETTINGS_ERRORS as error:
             raise ValueError(f"Bad generation settings: {error}") from error
 
     @property
@@ -147,6 +151,7 @@ class Sampler:
     def __init__(self, device: torch.device) -> None:
         self._device, self._generator = device, torch.Generator(device)
         self._processors: WeakKeyDictionary[Sampling, Processors] = WeakKeyDictionary()
+        self.failed: list[Any] = []  # The requests that are to end after this step.
 
     def __call__(
         self, model: PreTrainedModel, requests: Sequence[Any], scores: Tensor, newest: Tensor, output: Tensor
@@ -165,8 +170,12 @@ class Sampler:
             if own:
                 known = (request.initial_tokens + request.generated_tokens)[: request.position_offset - 1]
                 history = torch.cat([self._on_device(known), newest[row, None]])[None]
-                for processor in own:
-                    scores[row, None] = processor(history, scores[row, None])
+                try:
+                    for processor in own:
+                        scores[row, None] = processor(history, scores[row, None])
+                except _SETTINGS_ERRORS as error:  # Some act only at a later token than that of the trial.
+                    request.error = f"Bad generation settings: {error}"
+                    self.failed.append(request)
         for (samples, _), members in groups.items():
             for start in range(0, len(members), ROWS_AT_ONCE):
                 rows = members[start : start + ROWS_AT_ONCE]

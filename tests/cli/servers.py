@@ -13,9 +13,12 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from tqdm.std import TqdmDefaultWriteLock
 from transformers import ContinuousBatchingManager
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
+from hf_quant_cache import PromptStore
+from hf_quant_cache._compat import CACHE_ARGUMENT
 from hf_quant_cache.cli import main
 from hf_quant_cache.ops.backends import kernels
 
@@ -30,6 +33,7 @@ MODEL, TOKENIZER = tiny_model(), tiny_tokenizer()
 MODEL.generation_config.eos_token_id = None
 
 _calls = Counter()  # In the model's process: what the C kernels were asked.
+_levels = []
 
 
 def saved(folder, context=CONTEXT, **generation):
@@ -157,11 +161,33 @@ def kernel_calls(model, processor):
     return calls
 
 
+def has_a_progress_semaphore(model, processor):
+    return hasattr(TqdmDefaultWriteLock, "mp_lock")
+
+
 def pages(model, processor):
-    gc.unfreeze()  # The server hides its long-lived objects from the collector.
-    [manager] = [each for each in gc.get_objects() if issubclass(type(each), ContinuousBatchingManager)]
+    [manager] = _instances(ContinuousBatchingManager)
     tables = manager.batch_processor.cache.cache_allocators["full_attention"].block_table
     return sum(map(len, list(tables.values())))
+
+
+def memory_peak(model, processor):
+    """Of the cache and the store together, after any call of the model since this was first asked."""
+    if not _levels:
+        managers, store = _instances(ContinuousBatchingManager), _instances(PromptStore)[0]
+
+        def note(_, args, kwargs, output):
+            cache = managers[0] if managers else kwargs[CACHE_ARGUMENT]
+            _levels.append(cache.stats().allocated_bytes + store.stats().memory_bytes)
+
+        model.register_forward_hook(note, with_kwargs=True)
+        _levels.append(0)
+    return max(_levels)
+
+
+def _instances(kind):
+    gc.unfreeze()  # The server hides its long-lived objects from the collector.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def _watch(patch, owner):

@@ -2,10 +2,12 @@
 
 import copy
 import logging
+import multiprocessing
+import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,10 +15,21 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.cli import main
 
 from ..calibration.subjects import tiny_model, tiny_tokenizer
+from ..processes import warm_context
 from ..serving.serve import batching as batching_config
 from ..serving.serve import needs_batching
 from .running import error_of
-from .servers import TEXT, TEXTS, TOKENIZER, free_port, generated, kernel_calls, saved, serving
+from .servers import (
+    TEXT,
+    TEXTS,
+    TOKENIZER,
+    free_port,
+    generated,
+    has_a_progress_semaphore,
+    kernel_calls,
+    saved,
+    serving,
+)
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")
@@ -51,6 +64,7 @@ def test_a_request_may_use_the_context_that_yarn_adds(tmp_path):
         assert server.chat(TEXT, max_tokens=100)[1:] == ("length", 128 - 102)
         with pytest.raises(openai.BadRequestError, match="at most 128"):
             server.chat(f"{TEXT} {TEXT}")
+        assert not server.in_model(has_a_progress_semaphore)  # It would leak when that process is terminated.
 
 
 @pytest.mark.slow
@@ -111,17 +125,24 @@ def test_a_model_that_is_refused_at_its_first_step_logs_no_traceback(caplog, mon
     assert "Traceback" not in caplog.text
 
 
+def _serve_until_terminated(folder):
+    import uvicorn
+    from transformers.cli.serving import model_manager
+
+    async def terminate(server):
+        signal.raise_signal(signal.SIGTERM)
+
+    model_manager.multiprocessing = SimpleNamespace(get_context=lambda _: multiprocessing.get_context("fork"))
+    uvicorn.Server.main_loop = terminate
+    sys.exit(main(["serve", str(folder), "--device", "cpu", "--port", str(free_port())]))
+
+
 @pytest.mark.slow
-def test_a_terminated_server_leaves_no_semaphore_behind(tmp_path):
-    port = free_port()
-    command = [sys.executable, "-m", "hf_quant_cache", "serve", saved(tmp_path), "--device", "cpu", "--port", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert any("Uvicorn running" in line for line in process.stderr)
-        finally:
-            process.terminate()
-        assert "leaked" not in process.stderr.read()  # The tracker writes that, and holds the pipe until it has.
-    assert process.returncode == 0
+def test_a_terminated_server_exits_in_order_so_that_it_leaves_no_semaphore_behind(tmp_path):
+    process = warm_context().Process(target=_serve_until_terminated, args=[saved(tmp_path)])
+    process.start()
+    process.join(120)
+    assert process.exitcode == 0
 
 
 def test_the_dtype_is_the_caches_and_the_models_is_passed_on_with_all_other_flags(monkeypatch):

@@ -166,6 +166,7 @@ def test_takes_biases_limits_and_a_generation_config(server, stream):
     for ask, text in ((server.chat, "w7 w7 w7"), (server.complete, " w7 w7 w7")):  # That one goes on from its prompt.
         assert ask(TEXT, stream, logit_bias={"10": 100}, max_tokens=3) == (text, "length", 3)
     assert server.chat(TEXT, stream, max_completion_tokens=2)[2] == 2
+    assert server.chat(TEXT, stream, max_tokens=None, extra_body={"generation_config": '{"max_length": 105}'})[2] == 3
     settings = {"repetition_penalty": 0.5, "cache_implementation": "static", "transformers_version": "5"}
     extra = {"generation_config": json.dumps(settings)}
     assert server.chat(TEXT, stream, extra_body=extra)[0] == generated(TEXT, repetition_penalty=0.5) != generated(TEXT)
@@ -272,6 +273,17 @@ def test_a_client_that_leaves_frees_its_pages_and_keeps_its_prompt(server):
     wait_for(lambda: server.in_model(pages) == 0 if server.is_batching else server.metrics()["cache_bytes"] == 0)
     wait_for(lambda: server.in_model(kernel_calls) == (0, 0))
     assert server.ask(TEXT, salt="endless").cached == 82
+
+
+def test_a_request_that_fails_amid_its_answer_ends_alone_and_frees_its_pages(server, stream):
+    bad = {"generation_config": '{"forced_eos_token_id": 999}'}  # It is looked up at the last token.
+    with ThreadPoolExecutor() as pool:
+        failing = pool.submit(server.ask, TEXTS[1], stream, "failing", extra_body=bad)
+        assert server.chat(TEXT)[0] == generated(TEXT)
+    with pytest.raises(openai.APIError, match="999"):
+        failing.result()
+    wait_for(lambda: server.in_model(pages) == 0 if server.is_batching else server.metrics()["cache_bytes"] == 0)
+    assert server.ask(TEXTS[1], salt="failing").cached == 72
 
 
 def test_fields_without_a_bearing_on_the_answer_are_taken(server):

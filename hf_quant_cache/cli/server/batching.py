@@ -91,7 +91,7 @@ class BatchingRunner(Runner, stock.CBGenerateRunner):
             return
         if output.error is not None:
             self.cancel(request_id)
-            return finished.append((request_id, RuntimeError(f"Continuous batching failed: {output.error}")))
+            return finished.append((request_id, RuntimeError(output.error)))
         progress, sampling, reuse = running
         progress.cached_tokens = reuse.reused
         for place in range(progress.lengths[row], len(output.generated_tokens)):

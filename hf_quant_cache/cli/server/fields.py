@@ -82,10 +82,12 @@ class Fields(BaseModel, allow_inf_nan=False):
                 raise Refusal(f"The request lacks `{name}`.", name, "missing_required_parameter") from None
             raise unsupported(name, error["msg"], "invalid_value") from None
 
-    def order(self, defaults: GenerationConfig, authorization: str) -> tuple[Order, list[str]]:
+    def order(self, defaults: GenerationConfig, prompt: int, authorization: str) -> tuple[Order, list[str]]:
         """What the model's process is to do, and the stop strings."""
         given = (self.generation_config or {}).items()
         settings = {name: value for name, value in given if value is not None and name not in SERVERS_SETTINGS}
+        if isinstance(total := settings.get("max_length"), int):
+            settings.setdefault("max_new_tokens", max(total - prompt, 1))
         # They get the checks of the fields that mean the same.
         same = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
         inner = Fields._validated({"stop": defaults.stop_strings} | {same.get(k, k): v for k, v in settings.items()})

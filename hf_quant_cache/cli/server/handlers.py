@@ -31,7 +31,7 @@ class _Handler(BaseHandler):
     def _answer(
         self, request_id: str, fields: Fields, engine: Any, inputs: Any, parser: Callable[[], Any] = lambda: None
     ) -> Answer:
-        order, stops = fields.order(engine.generation_config, authorization.get())
+        order, stops = fields.order(engine.generation_config, prompt_length(inputs), authorization.get())
         try:
             self._check_prompt_length(engine, inputs)
         except ValueError as error:

@@ -137,13 +137,13 @@ class SequentialRunner(Runner):
         cache = CompressedTensorsCache(self._setup.config, size, **self._setup.budget)
         return budgeting.keeps_its_format(self.model, cache, tokens, rows)
 
-    def _fixed_size(self, tokens: int, rows: int) -> int:
-        """Spare room is not worth fewer bits."""
+    def _fixed_size(self, tokens: int, rows: int) -> int | None:
+        """None for a cache that grows, since spare room is not worth fewer bits."""
         size = max(int(min(max(1 << (tokens - 1).bit_length(), SMALLEST_FIXED_CACHE), self._context)), tokens)
         with suppress(CacheFullError):
             if self._keeps_its_format(tokens, rows, size):
                 return size
-        return tokens
+        return None
 
 
 def _streamer(send: Callable[[Tensor], None]) -> SimpleNamespace:
