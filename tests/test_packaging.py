@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,11 @@ def test_the_scripts_wheel_needs_no_compiler_and_shares_torchs_threads(source, t
     run(sys.executable, "scripts/wheels.py", "--here", cwd=source)
     [wheel] = source.glob("wheelhouse/*-cp311-abi3-manylinux*.whl")
     output = install_and_generate(wheel, tmp_path, PATH="").stdout
+    [installed] = metadata.distributions(name="hf-quant-cache", path=[str(tmp_path / "site")])
+    assert not [each for each in installed.requires if "triton" in each]  # PyPI's would overwrite ROCm's.
+    assert {file.parent for file in installed.files if file.suffix == ".so"} == {
+        file.parent.relative_to(source) for file in source.glob("hf_quant_cache/**/*.c")
+    }
     assert "kernel: cpu, fused" in output
     [openmp] = output.splitlines()[-1].split()
     assert openmp.startswith(str(Path(torch.__file__).resolve().parent))
