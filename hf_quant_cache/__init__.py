@@ -16,7 +16,7 @@ with naming_the_release():
     from .calibration import calibrate
     from .config import CompressedTensorsQuantizedCacheConfig
     from .evaluation import evaluate
-    from .linears import quantize_linears
+    from .linears import load_fp8, quantize_linears
     from .reuse import PromptStore
     from .serving import generate_batch, init_continuous_batching
 
@@ -30,6 +30,7 @@ __all__ = [
     "evaluate",
     "generate_batch",
     "init_continuous_batching",
+    "load_fp8",
     "ops",
     "quantize_linears",
 ]

@@ -13,6 +13,7 @@ MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # Keeps `1 / scale` far inside float32's range, also for a token of zeros.
 SMALLEST_DYNAMIC_SCALE = 2.0**-80
+GROUP_WIDTH = 128  # Codes that share a scale, in an FP8 weight that has several for each channel.
 MAX_ROTATION = 64
 
 

@@ -73,7 +73,11 @@ def add_text_arguments(parser: argparse.ArgumentParser, required: bool, split: s
 
 def add_linear_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("FP8 linears")
-    group.add_argument("--fp8-linears", action="store_true", help="quantize the model's linear layers after loading")
+    group.add_argument(
+        "--fp8-linears",
+        action=argparse.BooleanOptionalAction,
+        help="quantize the linear layers and experts (default: only an FP8 checkpoint runs in FP8)",
+    )
     group.add_argument("--fp8-scaling", choices=SCALINGS, help="default: ptpc, per token and per output channel")
     group.add_argument(
         "--fp8-ignore", action="append", default=[], metavar="NAME", help="leave these layers too; may be repeated"

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .groups import add_budget_arguments, add_cache_arguments, add_prompt_arguments
+from .groups import add_budget_arguments, add_cache_arguments, add_linear_arguments, add_prompt_arguments
 
 
 def serve(parser: argparse.ArgumentParser) -> None:
@@ -26,3 +26,4 @@ def serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-request-size", type="size", default="16MiB", metavar="SIZE", help="default: %(default)s")
     add_budget_arguments(parser)
     add_prompt_arguments(parser)
+    add_linear_arguments(parser)

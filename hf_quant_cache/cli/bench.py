@@ -21,7 +21,7 @@ from ..bench.layers import Shape
 from ..bench.model_steps import Case, time_decode, time_prefill
 from ..bench.serving import Workload, time_serving
 from ..formats import CODE_TYPES
-from .fp8_linears import quantize_linears_if_asked
+from .fp8_linears import linear_options
 from .serve import require_server
 
 DEFAULT_CASES = [Case(1, 128), Case(1, 8000)]
@@ -77,8 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
             require_server()
             record("chat", time_chat(arguments.model, paged_dtypes[0], dtype_name, device, chat))
         if cases or arguments.prefill or arguments.serve:
-            model = load_model(arguments.model, dtype, device)
-            results["environment"]["fp8_linears"] = quantize_linears_if_asked(model, arguments)
+            with (linears := linear_options(arguments)).loading() as loaded:
+                loaded.append(model := load_model(arguments.model, dtype, device))
+            results["environment"]["fp8_linears"] = linears.scaling
             results["environment"]["model"] = arguments.model
             names = _installed(arguments.caches, model.config)
             for tokens in arguments.prefill:

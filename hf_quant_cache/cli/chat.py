@@ -16,7 +16,6 @@ from ..integration.long_prompts import showing_progress
 from ..named_formats import cache_settings
 from ..reuse import PromptStore
 from .cache_arguments import budget_options
-from .fp8_linears import quantize_linears_if_asked
 from .models import load_model, load_tokenizer_and_context_length
 from .prompts import build_prompt, read_document
 
@@ -31,7 +30,6 @@ def run(arguments: argparse.Namespace) -> None:
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     build_prompt(tokenizer, "?", document, positions, messages)  # Refuses what cannot fit, before the weights come.
     model = load_model(arguments)
-    quantize_linears_if_asked(model, arguments)
     options = _sampling(arguments) | {"cache_config": resolve(model, settings)[0].to_dict() | budget}
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)

@@ -11,7 +11,6 @@ from ..evaluation import evaluate
 from ..evaluation.peers import PEERS
 from ..integration.model_scheme import checkpoint_config
 from ..named_formats import is_format_name
-from .fp8_linears import quantize_linears_if_asked
 from .models import load_model_and_tokenizer
 from .text_arguments import texts_from
 
@@ -23,7 +22,6 @@ def run(arguments: argparse.Namespace) -> None:
     texts = texts_from(arguments)
     assert texts is not None  # The parser requires them.
     model, tokenizer = load_model_and_tokenizer(arguments)
-    quantize_linears_if_asked(model, arguments)
     if not arguments.config and (own := checkpoint_config(model)):
         configs = {"checkpoint": own} | configs
 

@@ -17,7 +17,6 @@ from ..integration.long_prompts import showing_progress
 from ..named_formats import cache_settings, describe_format
 from .cache_arguments import budget_options
 from .document_cache import check_replaceable, document_cache
-from .fp8_linears import quantize_linears_if_asked
 from .models import load_model, load_tokenizer_and_context_length
 from .prompts import build_prompt, read_document
 
@@ -47,7 +46,6 @@ def run(arguments: argparse.Namespace) -> None:
     tokens, document_length, _ = build_prompt(tokenizer, arguments.prompt, document, positions)
     loading = time.perf_counter()
     model = load_model(arguments)
-    quantize_linears_if_asked(model, arguments)
     started += time.perf_counter() - loading  # The clock stands still while the model loads.
 
     cache = CompressedTensorsCache(resolve(model, settings)[0], **options)

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from ..checkpoint import CheckpointFiles
 from ..layer_specs import context_length
+from .fp8_linears import linear_options
 
 # transformers checks the types of a model's own fields, but reads these whether the model declares them or not.
 _UNCHECKED_FIELDS = ("sliding_window", "attention_chunk_size", "max_position_embeddings", "rope_parameters")
@@ -36,8 +37,9 @@ def load_model(arguments: argparse.Namespace) -> PreTrainedModel:
     # Most processors have no 16-bit matrix instructions.
     dtype = arguments.model_dtype or ("float32" if arguments.device.type == "cpu" else "auto")
     hub = _hub_arguments(arguments)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype, use_safetensors=True, **hub)
-    return model.to(arguments.device)
+    with linear_options(arguments).loading() as loaded:
+        loaded.append(AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype, use_safetensors=True, **hub))
+    return loaded[0].to(arguments.device)
 
 
 def load_tokenizer_and_context_length(arguments: argparse.Namespace) -> tuple[Any, int | None]:

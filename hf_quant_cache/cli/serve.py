@@ -11,6 +11,7 @@ from .._compat import HAS_CONTINUOUS_BATCHING
 from .._releases import naming_the_release
 from ..named_formats import cache_settings
 from .cache_arguments import budget_options
+from .fp8_linears import linear_options
 
 KEYS_VARIABLE = "HF_QUANT_CACHE_API_KEY"
 
@@ -29,7 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
         from .server import serve
         from .server.protocol import ApiOptions, CacheOptions
 
-    cache = CacheOptions(settings, budget, arguments.prompt_memory, arguments.prompt_folder, arguments.prompt_disk)
+    prompts = arguments.prompt_memory, arguments.prompt_folder, arguments.prompt_disk
+    cache = CacheOptions(settings, budget, *prompts, linear_options(arguments))
     api = ApiOptions(arguments.served_model_name, arguments.max_request_size, keys)
     theirs = [f"--dtype={arguments.model_dtype}", f"--host={arguments.host}", f"--port={arguments.port}"]
     serve(cache, api, [*theirs, *arguments.passed_on])

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.origin import record_origin
 from ..checkpoint.weight_scales import UnreadWeights, check_weights
+from .fp8_loading import keep_16_bits
 
 _MENDING = "_HF_QUANT_CACHE_MENDING"  # In the environment, since the server loads its model in another process.
 
@@ -31,6 +32,8 @@ def watch(load: Callable[..., Any]) -> Callable[..., Any]:
     def watched(
         model: PreTrainedModel, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if "expected_keys" not in kwargs:
+            keep_16_bits(model, checkpoint_files)
         report, _ = loaded = load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
         name = load_config.pretrained_model_name_or_path
         if name is None or not checkpoint_files or "expected_keys" in kwargs:  # Only adapters load with those.

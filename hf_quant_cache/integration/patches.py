@@ -6,6 +6,7 @@ from . import (
     batching,
     bypass,
     forward,
+    fp8_loading,
     generation,
     handover,
     latent_attention,
@@ -31,6 +32,7 @@ PATCHES = (
     # Loading a model.
     Patch(At.IMPORT, _MODEL, "_load_pretrained_model", "model state_dict checkpoint_files load_config", loading.watch),
     Patch(At.IMPORT, _MODEL, "get_correct_attn_implementation", "self requested_attention", attention_name.choose),
+    Patch(At.IMPORT, "transformers.quantizers:HfQuantizer", "preprocess_model", "self model", fp8_loading.keep_codes),
     # A model's call.
     Patch(At.FIRST_CACHE, _MODEL, "__call__", "", forward.watch),
     Patch(At.FIRST_CACHE, _ATTENTION, "get_interface", "self attn_implementation default", attention.choose_route),

@@ -46,9 +46,13 @@ def _product(rows: Tensor, matrices: Tensor) -> Tensor:
 
 
 def from_weight(expand: Expand, module: nn.Module, rotary_width: int) -> Projection | None:
-    """Views of the weight, so never stale. Only for a plain linear layer that nothing has wrapped or hooked."""
-    linear, hooks = getattr(module, "kv_b_proj", None), nn.modules.module
-    if type(linear) is not nn.Linear or type(linear.weight) is not nn.Parameter or linear.bias is not None:
+    """Views of the weight, so never stale. Only for a plain or FP8 linear layer that nothing has wrapped or hooked."""
+    linear: Any = getattr(module, "kv_b_proj", None)
+    hooks = nn.modules.module
+    if (
+        not (_is_fp8(linear) or (type(linear) is nn.Linear and type(linear.weight) is nn.Parameter))
+        or linear.bias is not None
+    ):
         return None
     if linear._forward_hooks or linear._forward_pre_hooks or "forward" in linear.__dict__:
         return None
@@ -57,8 +61,16 @@ def from_weight(expand: Expand, module: nn.Module, rotary_width: int) -> Project
     return _views(module) if _expands_by_weight(expand, module, rotary_width) else None
 
 
+def _is_fp8(linear: Any) -> bool:
+    return hasattr(type(linear), "dequantized")
+
+
+def _weight_of(linear: Any) -> Tensor:
+    return linear.dequantized() if _is_fp8(linear) else linear.weight
+
+
 def _views(module: Any) -> Projection:
-    weight, widths = module.kv_b_proj.weight, [module.qk_nope_head_dim, module.v_head_dim]
+    weight, widths = _weight_of(module.kv_b_proj), [module.qk_nope_head_dim, module.v_head_dim]
     to_keys, to_values = weight.reshape(1, -1, sum(widths), weight.shape[1]).split(widths, 2)
     return Projection(to_keys, to_values)
 
@@ -66,7 +78,7 @@ def _views(module: Any) -> Projection:
 @torch.compiler.assume_constant_result
 def _expands_by_weight(expand: Expand, module: Any, rotary_width: int) -> bool:
     if module not in _follows_its_weight:
-        weight = module.kv_b_proj.weight
+        weight = _weight_of(module.kv_b_proj)
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):

@@ -10,7 +10,7 @@ from .. import formats
 from ..formats import E4M3, E4M3_FNUZ, MODEL_DTYPES, SMALLEST_DYNAMIC_SCALE
 from ..integration.weights import offloaded_weights
 from . import product
-from .reference import BLOCK, Rounding, widen
+from .reference import BLOCK, Rounding, for_each_code
 
 
 class FP8Weights(nn.Module):
@@ -19,10 +19,11 @@ class FP8Weights(nn.Module):
     weight_scale: Tensor
     rounding: Rounding
     was_transposed: bool
+    is_from_checkpoint: bool
     _like: Tensor  # Empty, and in the model's dtype.
 
-    def set_up(self, like: Tensor, rounding: Rounding, was_transposed: bool = False) -> None:
-        self.rounding, self.was_transposed = rounding, was_transposed
+    def set_up(self, like: Tensor, rounding: Rounding, was_transposed: bool, is_from_checkpoint: bool) -> None:
+        self.rounding, self.was_transposed, self.is_from_checkpoint = rounding, was_transposed, is_from_checkpoint
         self.register_buffer("_like", like.new_empty(0), persistent=False)
 
     @property
@@ -31,7 +32,7 @@ class FP8Weights(nn.Module):
 
     def dequantized(self) -> Tensor:
         """In the shape and dtype that the weight had."""
-        weight = widen(self.codes, self.weight_scale).to(self._like.dtype)
+        weight = product.widen(self.codes, self.weight_scale, self._like.dtype)
         return weight.mT if self.was_transposed else weight
 
     def store(self, weight: Tensor) -> None:
@@ -55,7 +56,10 @@ class FP8Weights(nn.Module):
                 return fn(tensor)
             return fn(tensor.view(torch.uint8)).view(tensor.dtype)
 
-        return super()._apply(apply, recurse)
+        super()._apply(apply, recurse)
+        if self.codes.dtype == E4M3.dtype and formats.uses_fnuz(self.codes.device):
+            self.hold(self.codes, self.weight_scale)
+        return self
 
 
 class FP8Linear(FP8Weights, nn.Linear):
@@ -113,6 +117,16 @@ class WeightLoans:
                 layer.store(weight)
 
 
+def replace_forward(module: nn.Module, forward: Callable[..., Tensor] | None) -> None:
+    """With None, its class's. accelerate's hook, under `device_map`, stays around it."""
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = forward or type(module).forward.__get__(module)
+    elif forward is None:
+        vars(module).pop("forward", None)
+    else:
+        module.forward = forward
+
+
 def quantize_weight(weight: Tensor, per_tensor: bool) -> tuple[Tensor, Tensor]:
     """`E4M3` codes `[..., out, in]` and their scales `[..., out, 1]`."""
     largest = torch.maximum(weight.amax(-1, keepdim=True), -weight.amin(-1, keepdim=True)).float()
@@ -123,9 +137,9 @@ def quantize_weight(weight: Tensor, per_tensor: bool) -> tuple[Tensor, Tensor]:
 
 
 def encode(weight: Tensor, scales: Tensor) -> Tensor:
-    """A block at a time, since the quotients are float32. `scales` is `[..., out, 1]`."""
+    """A block at a time, since the quotients are float32."""
     codes = torch.empty(weight.shape, dtype=E4M3.dtype, device=weight.device)
     step = max(BLOCK // weight[0].numel(), 1)
     for target, block, scale in zip(codes.split(step), weight.split(step), scales.split(step), strict=True):
-        target.copy_((block / scale).clamp_(E4M3.lowest, E4M3.highest))
+        target.copy_((block / for_each_code(scale, block.shape[-1])).nan_to_num_().clamp_(E4M3.lowest, E4M3.highest))
     return codes

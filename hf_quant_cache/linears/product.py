@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..formats import E4M3, E4M3_FNUZ, uses_fnuz
+from ..formats import E4M3, E4M3_FNUZ, MODEL_DTYPES, uses_fnuz
 from ..ops.backends import choose_backend
 from . import reference
 from .reference import Rounding, code_type_of, quantize_rows
@@ -23,8 +23,21 @@ def multiply(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, 
     return _run(input.detach() if input.requires_grad else input, codes, scales, bias, rounding)
 
 
+def multiply_experts(rows: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, rounding: int) -> Tensor:
+    """As `reference.multiply_experts`."""
+    run = _traced_experts if torch.compiler.is_compiling() else _run_experts
+    return run(rows.detach(), codes, scales, ends, rounding)
+
+
+def widen(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    kernels = reference if torch.compiler.is_compiling() else kernels_for(codes.device)
+    if hasattr(kernels, "widen_to") and dtype in MODEL_DTYPES:
+        return kernels.widen_to(codes, scales, dtype)
+    return reference.widen(codes, scales).to(dtype)
+
+
 def kernels_for(device: torch.device) -> ModuleType:
-    """A module with a `multiply`."""
+    """A module with `multiply` and `multiply_experts`."""
     return _load(choose_backend(device))
 
 
@@ -50,6 +63,12 @@ def _run(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, roun
     return kernels_for(input.device).multiply(input, codes, scales, bias, rounding)
 
 
+def _run_experts(rows: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, rounding: int) -> Tensor:
+    return kernels_for(rows.device).multiply_experts(rows, codes, scales, ends, rounding)
+
+
+_traced_experts = torch.library.custom_op("hf_quant_cache::fp8_experts", _run_experts, mutates_args=[])
+_traced_experts.register_fake(lambda rows, codes, *_: rows.new_empty((rows.shape[0], codes.shape[1])))
 _traced = torch.library.custom_op("hf_quant_cache::fp8_linear", _run, mutates_args=[])
 _traced.register_fake(lambda input, codes, *_: input.new_empty((*input.shape[:-1], codes.shape[0])))
 

@@ -4,25 +4,42 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, NoReturn, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..formats import MODEL_DTYPES
-from .layers import FP8Linear, WeightLoans
+from ..formats import E4M3, MODEL_DTYPES
+from ..integration.fp8_loading import projections_of
+from . import experts, saving
+from .layers import FP8Linear, FP8Weights, WeightLoans, encode, replace_forward
 from .reference import Rounding
+from .stored import Stored, end_needless_decompression, end_needless_offloading, forget, stored_in
 
 SCALINGS = {"ptpc": Rounding.PER_TOKEN, "tensor": Rounding.PER_TENSOR}
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
+class Layer(NamedTuple):
+    """A linear layer, or experts."""
+
+    path: str
+    module: Any
+    tensors: dict[str, Stored | None]  # By name. None for one that is yet to be quantized.
+
+    @property
+    def is_stored(self) -> bool:
+        return any(self.tensors.values())
+
+
 def quantize_linears(model: Model, ignore: str | Iterable[str] = (), *, scaling: str = "ptpc") -> Model:
-    """Turn the linear layers of a float32, bfloat16 or float16 model into FP8 ones, in place, and return the model.
+    """Turn the linear layers and experts of a model into FP8 ones, in place, and return the model.
 
     The output head is left as it is, and so are layers that share their weight or that the model keeps in float32.
+    A model from an FP8 checkpoint keeps that checkpoint's codes and scales, and its choice of linear layers.
 
     Args:
         ignore: more layers to leave. Each entry is a part of a module's dotted name (`"down_proj"`, `"layers.0"`),
@@ -31,39 +48,76 @@ def quantize_linears(model: Model, ignore: str | Iterable[str] = (), *, scaling:
     """
     if scaling not in SCALINGS:
         raise ValueError(f"Unknown `scaling` {scaling!r}. Choose one of: {', '.join(SCALINGS)}.")
-    chosen = _chosen_linears(model, [ignore] if isinstance(ignore, str) else list(ignore))
-    for name, linear in chosen.items():  # All or none.
-        _check_convertible(name, linear)
-    loans = WeightLoans()
-    for linear in chosen.values():
-        _convert(linear, SCALINGS[scaling], loans)
-    for module in model.modules() if chosen else ():
-        if module is model or isinstance(module, PreTrainedModel):  # An encoder, say, is also called alone.
-            module.register_forward_pre_hook(loans.enter)
-            module.register_forward_hook(loans.exit, always_call=True)
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = _refuse_saving  # type: ignore[assignment]
+    convert(model, _chosen_layers(model, [ignore] if isinstance(ignore, str) else list(ignore)), SCALINGS[scaling])
     return model
 
 
-def _chosen_linears(model: Any, ignore: list[str]) -> dict[str, nn.Module]:
-    # Exact types: a subclass may compute something else.
-    linears = {name: module for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D, FP8Linear)}
-    if unused := [pattern for pattern in ignore if not any(_matches(name, pattern) for name in linears)]:
-        raise ValueError(f"`ignore` names no linear layer with {unused}. Their names are like {list(linears)[:3]}.")
+def layers_of(model: nn.Module) -> list[Layer]:
+    layers = []
+    for path, module in model.named_modules():
+        # Exact types: a subclass may compute something else.
+        is_linear = type(module) in (nn.Linear, Conv1D) or (
+            isinstance(module, nn.Linear) and stored_in(module, "weight")
+        )
+        names = ("gate_up_proj", "down_proj") if experts.is_llama4(module) else projections_of(module)
+        if names := ("weight",) if is_linear else names:
+            layers.append(Layer(path, module, {name: stored_in(module, name) for name in names}))
+    return layers
+
+
+def convert(model: Any, layers: list[Layer], rounding: Rounding) -> None:
+    """All or none. Empties `layers` as it goes, so that each weight is freed before the next is quantized."""
+    if not layers:
+        return
+    if is_from_checkpoint := any(layer.is_stored for layer in layers):
+        end_needless_offloading(model)
+    for layer in layers:
+        _check_convertible(layer)
+    if any(stored and not stored.rounds_tokens for layer in layers for stored in layer.tensors.values()):
+        rounding = Rounding.UNROUNDED
+    loans, like = WeightLoans(), _floats_of(model)
+    while layers:
+        path, module, tensors = layers.pop()
+        if experts.is_llama4(module):
+            model.set_submodule(path, sequence := experts.as_linears(module, model.config.get_text_config()))
+            layers += layers_of(sequence)
+        elif "weight" in tensors:
+            _convert_linear(module, tensors["weight"], like, rounding, loans)
+        else:
+            _convert_experts(module, tensors, like, rounding)
+    if is_from_checkpoint:
+        end_needless_decompression(model)
+    for module in model.modules():
+        if module is model or isinstance(module, PreTrainedModel):  # An encoder, say, is also called alone.
+            module.register_forward_pre_hook(loans.enter)
+            module.register_forward_hook(loans.exit, always_call=True)
+        if isinstance(module, PreTrainedModel):
+            module.save_pretrained = partial(saving.save_pretrained, module)
+
+
+def _chosen_layers(model: Any, ignore: list[str]) -> list[Layer]:
+    layers = layers_of(model)
+    converted = [path for path, module in model.named_modules() if isinstance(module, FP8Weights)]
+    paths = [layer.path for layer in layers] + converted
+    if unused := [pattern for pattern in ignore if not any(_matches(path, pattern) for path in paths)]:
+        raise ValueError(f"`ignore` names no linear layer with {unused}. Their names are like {paths[:3]}.")
     kept = [name for kind in ("", "_strict") for name in getattr(model, f"_keep_in_fp32_modules{kind}", None) or ()]
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
-    chosen = {
-        name: linear
-        for name, linear in linears.items()
-        if linear is not head
-        and owners[id(linear.weight)] <= 1
-        and not any(_matches(name, pattern) for pattern in ("lm_head", *kept, *ignore))
-    }
-    if not chosen:
+    is_from_checkpoint = any(layer.is_stored for layer in layers) or any(
+        isinstance(module, FP8Weights) and module.is_from_checkpoint for module in model.modules()
+    )
+
+    def is_wanted(layer: Layer) -> bool:
+        is_shared = any(owners[id(getattr(layer.module, name, None))] > 1 for name in layer.tensors)
+        is_named = any(_matches(layer.path, pattern) for pattern in ("lm_head", *kept, *ignore))
+        is_left_by_checkpoint = is_from_checkpoint and "weight" in layer.tensors
+        return not (layer.module is head or is_shared or is_named or is_left_by_checkpoint)
+
+    chosen = [layer for layer in layers if layer.is_stored or is_wanted(layer)]
+    if not chosen and not converted:
         raise ValueError(f"{type(model).__name__} has no plain linear layer left to quantize.")
-    return {name: linear for name, linear in chosen.items() if type(linear) is not FP8Linear}
+    return chosen
 
 
 def _matches(name: str, pattern: object) -> bool:
@@ -77,30 +131,55 @@ def _matches(name: str, pattern: object) -> bool:
         raise ValueError(f"{pattern!r} in `ignore` is no regular expression: {error}.") from error
 
 
-def _check_convertible(name: str, linear: Any) -> None:
-    weight = linear.weight
-    if getattr(linear, "quantization_scheme", None) is not None or weight.dtype not in MODEL_DTYPES:
-        cause = "it is quantized already"
-    elif weight.is_meta:
-        cause = "its weight is offloaded, or not loaded"
-    elif type(weight) is not nn.Parameter or ("forward" in vars(linear) and "_old_forward" not in vars(linear)):
-        cause = "it is sharded across ranks, or another library has replaced its weight or its `forward`"
-    elif not weight.isfinite().all():
-        cause = "its weight is not finite"
-    else:
-        return
-    raise ValueError(f"Cannot make {name} an FP8 linear: {cause}.")
+def _check_convertible(layer: Layer) -> None:
+    for name, stored in layer.tensors.items():
+        if cause := _obstacle(layer.module, getattr(layer.module, name, None), stored):
+            raise ValueError(f"Cannot make {layer.path} an FP8 linear: {cause}.")
 
 
-def _convert(linear: Any, rounding: Rounding, loans: WeightLoans) -> None:
+def _obstacle(module: Any, weight: Any, stored: Stored | None) -> str | None:
+    if not stored and (getattr(module, "quantization_scheme", None) is not None or weight.dtype not in MODEL_DTYPES):
+        return "it is quantized already, in another format"
+    if weight.is_meta or type(module._parameters) is not dict:
+        return "its weight is offloaded, or not loaded"
+    is_own = getattr(module.forward, "__func__", None) is type(module).forward
+    is_wrapped = not (stored or is_own or "_old_forward" in vars(module))
+    if type(weight) is not nn.Parameter or is_wrapped:
+        return "it is sharded across ranks, or another library has replaced its weight or its `forward`"
+    if stored:
+        return stored.fault()
+    return None if all(end.isfinite() for end in weight.detach().aminmax()) else "its weight is not finite"
+
+
+def _floats_of(model: nn.Module) -> Tensor:
+    """Empty, and in the model's dtype."""
+    floats = (each for name, each in model.named_parameters() if each.dtype in MODEL_DTYPES and "scale" not in name)
+    return next(floats, Tensor()).new_empty(0)
+
+
+def _fill(
+    target: FP8Weights, weight: Tensor, stored: Stored | None, like: Tensor, rounding: Rounding, is_transposed: bool
+) -> None:
+    target.set_up(weight.new_empty(0, dtype=like.dtype) if stored else weight, rounding, is_transposed, bool(stored))
+    if not stored:
+        return target.store(weight)
+    scales = stored.spread_scales()
+    return target.hold(weight if weight.dtype == E4M3.dtype else encode(weight, scales), scales)
+
+
+def _convert_linear(linear: Any, stored: Stored | None, like: Tensor, rounding: Rounding, loans: WeightLoans) -> None:
     """The module stays the same object, so hooks on it and references to it stay good."""
     weight, is_transposed = linear.weight.detach(), isinstance(linear, Conv1D)
+    forget(linear, "weight")
     linear.__class__, linear.loans = FP8Linear, loans
-    linear.set_up(weight, rounding, is_transposed)
-    linear.store(weight)
-    if "_old_forward" in vars(linear):  # accelerate's hook, under `device_map`, holds the former method.
-        linear._old_forward = FP8Linear.forward.__get__(linear)
+    _fill(linear, weight, stored, like, rounding, is_transposed)
+    replace_forward(linear, None)
 
 
-def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError("FP8 linears would load without their scales. Save the original, and quantize it after loading.")
+def _convert_experts(module: Any, tensors: dict[str, Stored | None], like: Tensor, rounding: Rounding) -> None:
+    projections = {name: experts.FP8Projections() for name in tensors}
+    for name, stored in tensors.items():
+        is_transposed = not stored and module.is_transposed
+        _fill(projections[name], getattr(module, name).detach(), stored, like, rounding, is_transposed)
+        forget(module, name)
+    experts.install(module, projections)

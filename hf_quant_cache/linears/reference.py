@@ -4,14 +4,16 @@ A weight is e4m3 codes `[channels, width]`, none of them NaN, and float32 scales
 scale, or one for each `GROUP_WIDTH` codes.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from ..formats import E4M3, E4M3_FNUZ, SMALLEST_DYNAMIC_SCALE, CodeType
+from ..formats import E4M3, E4M3_FNUZ, GROUP_WIDTH, SMALLEST_DYNAMIC_SCALE, CodeType
+from ..ops.first_use import is_capturing
 
-GROUP_WIDTH = 128
 BLOCK = 1 << 20  # Weights that are held as floats at once.
 
 
@@ -41,9 +43,11 @@ def widen(codes: Tensor, scales: Tensor) -> Tensor:
     """The weight in float32."""
     # An e4m3 code is the top of a float16, `unit` times too small. On a CPU, torch's own cast takes far longer.
     halves = codes.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(-0x4080).view(torch.float16)
-    if scales.shape[-1] > 1:
-        scales = scales.repeat_interleave(GROUP_WIDTH, -1)[..., : codes.shape[-1]]
-    return halves * (scales * unit_of(codes))
+    return halves * for_each_code(scales * unit_of(codes), codes.shape[-1])
+
+
+def for_each_code(scales: Tensor, width: int) -> Tensor:
+    return scales if scales.shape[-1] == 1 else scales.repeat_interleave(GROUP_WIDTH, -1)[..., :width]
 
 
 def unit_of(codes: Tensor) -> float:
@@ -60,3 +64,20 @@ def multiply(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, 
     rows, blocks = rows.float(), zip(codes.split(step), scales.split(step), strict=True)
     output = torch.cat([rows @ widen(*block).T for block in blocks], 1)
     return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], len(codes))
+
+
+def multiply_experts(
+    rows: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, rounding: int, multiply: Callable[..., Tensor] = multiply
+) -> Tensor:
+    """`codes` and `scales` have a first axis of experts, by which `rows` are sorted. `ends` is where each expert's rows
+    end. Those after the last end give zeros."""
+    output = rows.new_zeros(len(rows), codes.shape[1])
+    if is_capturing(rows.device):  # The host cannot read `ends`, so every expert takes every row.
+        owners = torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)[:, None]
+        for expert, weight in enumerate(zip(codes, scales, strict=True)):
+            output = multiply(rows, *weight, None, rounding).where(owners == expert, output)
+        return output
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if start < end:
+            output[start:end] = multiply(rows[start:end], codes[expert], scales[expert], None, rounding)
+    return output

@@ -54,13 +54,18 @@ def test_requests_are_answered_from_the_cache_also_when_compiling_asks_for_anoth
         assert server.log().count("KV cache: static int8; kernel: cpu, fused\n") == 1
 
 
+def fp8_weights(model, processor):
+    return sum(weight.dtype.itemsize == 1 for weight in model.parameters())
+
+
 @pytest.mark.slow
-def test_a_request_may_use_the_context_that_yarn_adds(tmp_path):
+def test_a_request_may_use_the_context_that_yarn_adds_also_with_fp8_linears(tmp_path):
     folder, config = saved(tmp_path), tiny_model().config
     config.max_position_embeddings = 64
     config.rope_parameters |= {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
     config.save_pretrained(folder)
-    with serving(folder) as server:
+    with serving(folder, "--fp8-linears") as server:
+        assert server.in_model(fp8_weights) == 14
         assert server.chat(TEXT, max_tokens=100)[1:] == ("length", 128 - 102)
         with pytest.raises(openai.BadRequestError, match="at most 128"):
             server.chat(f"{TEXT} {TEXT}")

@@ -1,6 +1,8 @@
+import io
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
 from hf_quant_cache import linears
 
@@ -15,6 +17,7 @@ TOY = ("bench", "random-toy", "--device", "cpu", "--rounds", 1)
     "command",
     [
         ("generate", "model", "w1 w2", "--max-new-tokens", 2),
+        ("chat", "model", "--max-new-tokens", 2),
         ("evaluate", "model", "--texts", "texts.txt", "--config", "fp8"),
         ("bench", "model", "--prefill", 8, "--caches", "int8", "--rounds", 1),
     ],
@@ -32,8 +35,23 @@ def test_fp8_linears_run_only_when_asked_for(capsys, tmp_path, monkeypatch, comm
         (("--fp8-linears", "--fp8-scaling", "tensor", "--fp8-ignore", "mlp"), [True] * 8),
     ]:
         ran.clear()
+        monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\n"))
         output_of(capsys, *command, "--device", "cpu", *flags)
         assert [layer.rounding == linears.SCALINGS["tensor"] for layer in ran] == expected
+
+
+def test_an_fp8_checkpoint_runs_in_fp8_unless_that_is_turned_off(capsys, tmp_path, monkeypatch):
+    plain, folder = saved_model(tmp_path / "model"), tmp_path / "fp8"
+    linears.load_fp8(plain, ignore="mlp").save_pretrained(folder)
+    AutoTokenizer.from_pretrained(plain).save_pretrained(folder)
+    ran, forward = set(), linears.FP8Linear.forward
+    monkeypatch.setattr(linears.FP8Linear, "forward", lambda layer, x: ran.add(layer) or forward(layer, x))
+    command = "generate", folder, "w1 w2", "--max-new-tokens", 2, "--device", "cpu"
+    for flags, expected in [((), 8), (("--fp8-linears",), 8), (("--no-fp8-linears",), 0)]:
+        ran.clear()
+        output_of(capsys, *command, *flags)
+        assert len(ran) == expected
+    assert "goes with neither" in error_of(capsys, *command, "--no-fp8-linears", "--fp8-ignore", "mlp")
 
 
 def test_fp8_products_are_timed_side_by_side(capsys, tmp_path):

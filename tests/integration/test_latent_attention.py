@@ -153,7 +153,8 @@ def test_each_row_has_its_own_adapter():
     assert (route, error < TOLERANCE) == ("fused", True)
 
 
-def test_fp8_weights_are_folded_too():
+def test_fp8_weights_are_folded_too(monkeypatch):
+    monkeypatch.setattr(integration.projection, "from_unit_vectors", None)  # It would cost a product of 64 rows.
     model = tiny_model("MiniCPM3")
     quantize_linears(model, [name for name, _ in model.named_modules() if name.endswith("proj") and "kv_b" not in name])
     route, error = steps_and_error(model)

@@ -7,7 +7,7 @@ from ..conftest import _use_backend
 BUILDS = ("avx512_bf16", "avx512", "avx2", "portable", "neon")
 
 
-@pytest.fixture(params=["reference", *BUILDS])
+@pytest.fixture(params=["reference", *BUILDS, "triton"])
 def kernels(request, monkeypatch):
     """The module that a device then gets, with that `device`."""
     name = request.param

@@ -173,8 +173,3 @@ def test_a_refusal_changes_nothing(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         quantize_linears(model, **arguments)
     assert not fp8_names(model)
-
-
-def test_saving_is_refused_since_loading_would_drop_the_scales(tmp_path):
-    with pytest.raises(ValueError, match="without their scales"):
-        quantize_linears(tiny_model()).save_pretrained(tmp_path)

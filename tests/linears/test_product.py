@@ -14,7 +14,21 @@ def test_a_product_is_that_of_the_rounded_rows(kernels, case, monkeypatch):
     monkeypatch.setattr(cpu, "BLOCK", 1)
     monkeypatch.setattr(cpu, "_HAS_AMX", False)
     arguments = case.arguments(kernels.device)
-    assert_right(kernels.multiply(*arguments), *arguments)
+    is_cut_to_halves = kernels.__name__.endswith("triton") and case.rounding == Rounding.UNROUNDED
+    assert_right(kernels.multiply(*arguments), *arguments, precision=2**-11 if is_cut_to_halves else 1e-6)
+
+
+@pytest.mark.parametrize("ends", [[0, 2, 2, 3], [50, 50, 51, 90]], ids=["few", "many"])
+def test_each_expert_takes_its_own_rows(kernels, ends, monkeypatch):
+    rows, codes, scales, _, rounding = Case(ends[-1] + 2, 136, 4 * 10, is_grouped=True).arguments(kernels.device)
+    arguments = rows, codes.view(4, 10, -1), scales.view(4, 10, -1), torch.tensor(ends).int().to(rows.device), rounding
+    output = kernels.multiply_experts(*arguments)
+    for expert, part in enumerate(map(slice, [0, *ends], ends)):
+        assert_right(output[part], rows[part], arguments[1][expert], arguments[2][expert], None, rounding)
+    assert not output[-2:].any()
+    monkeypatch.setattr(reference, "is_capturing", lambda device: True)
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    torch.testing.assert_close(reference.multiply_experts(*arguments), output, rtol=1e-4, atol=1e-3)
 
 
 def test_every_code_has_its_exact_value(kernels):

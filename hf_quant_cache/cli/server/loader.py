@@ -35,7 +35,9 @@ class QuantizingLoader(model_manager.ModelLoader):
         options, store = self._options, None
         if options.prompt_memory or options.prompt_folder is not None:
             store = PromptStore(options.prompt_memory, options.prompt_folder, options.prompt_disk)
-        model, processor = super().load_model_and_processor(*args, **kwargs)
+        with options.linears.loading() as loaded:
+            model, processor = super().load_model_and_processor(*args, **kwargs)
+            loaded.append(model)
         setup = Setup(resolve(model, options.settings)[0], options.budget, store)
         # The API process looks for the stop strings.
         ours = dict.fromkeys((*SERVERS_SETTINGS, "stop_strings"))

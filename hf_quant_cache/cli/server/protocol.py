@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...config import CompressedTensorsQuantizedCacheConfig as Config
+from ..fp8_linears import LinearOptions
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class CacheOptions:
     prompt_memory: int
     prompt_folder: Path | None
     prompt_disk: int
+    linears: LinearOptions
 
 
 @dataclass(frozen=True)

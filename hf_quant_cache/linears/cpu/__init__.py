@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from .. import reference
 from ..reference import BLOCK, Rounding
 
 # After torch, so that both share one OpenMP runtime and its threads.
@@ -29,6 +30,17 @@ def multiply(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, 
     added = None if bias is None else to_dlpack(bias.contiguous())
     weight = to_dlpack(codes), to_dlpack(scales)
     _kernels.multiply(to_dlpack(input), rounding, *weight, added, to_dlpack(output), torch.get_num_threads())
+    return output
+
+
+def multiply_experts(rows: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, rounding: int) -> Tensor:
+    return reference.multiply_experts(rows, codes, scales, ends, rounding, multiply)
+
+
+def widen_to(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    output = torch.empty_like(codes, dtype=dtype)
+    weight = (to_dlpack(tensor.flatten(0, -2)) for tensor in (codes, scales))
+    _kernels.widen(*weight, to_dlpack(output), torch.get_num_threads())
     return output
 
 

@@ -73,7 +73,7 @@ def int8_as_half(codes: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _fp8_as_half(codes: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def fp8_as_half(codes: tl.tensor, FINITE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     if not S.is_packed:
         wide = codes.to(tl.uint16)
         if S.exponent_bits == 4:
@@ -98,7 +98,7 @@ def _as_half(high: tl.tensor, low: tl.tensor, FINITE: tl.constexpr, S: tl.conste
     With FINITE, bytes that are no code read as finite too.
     """
     if not S.is_integer:
-        half = _fp8_as_half(high, FINITE, S)
+        half = fp8_as_half(high, FINITE, S)
     elif S.bits == 8:
         half = int8_as_half(high, S)
     else:
