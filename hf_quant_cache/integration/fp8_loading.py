@@ -70,7 +70,7 @@ def keep_16_bits(model: nn.Module, paths: Any) -> None:
     if (asked := request.get()) is None or not asked.will_quantize:
         return
     stored = {dtype for name, dtype in _stored_dtypes(paths).items() if name.endswith(("weight", "_proj"))}
-    if (dtype := {("BF16",): torch.bfloat16, ("F16",): torch.float16}.get(tuple(stored))) is None:
+    if (dtype := {"BF16": torch.bfloat16, "F16": torch.float16}.get(" ".join(stored))) is None:
         return
     owners = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     for module in model.modules():
@@ -89,7 +89,7 @@ def widen_the_rest(model: nn.Module) -> None:
 
 
 def _stored_dtypes(paths: Any) -> dict[str, str]:
-    dtypes = {}
+    dtypes: dict[str, str] = {}
     for path in (path for path in map(str, paths or ()) if path.endswith(".safetensors")):
         with safe_open(path, "pt") as file:
             dtypes |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118  No mapping.

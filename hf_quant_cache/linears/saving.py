@@ -30,7 +30,8 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: A
         return save(model, save_directory, *args, **options)
     _check_can_save(model, layers, options)
     state = remove_tied_weights_from_state_dict(model.state_dict(), model)
-    weights, floats = {}, []
+    weights: State = {}
+    floats = []
     for path, layer in layers.items():
         del state[f"{path}.weight"], state[f"{path}.weight_scale"]
         name = f"{path}.weight" if isinstance(layer, FP8Linear) else path

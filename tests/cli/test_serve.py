@@ -65,8 +65,8 @@ def test_a_request_may_use_the_context_that_yarn_adds_also_with_fp8_linears(tmp_
     config.rope_parameters |= {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
     config.save_pretrained(folder)
     with serving(folder, "--fp8-linears") as server:
-        assert server.in_model(fp8_weights) == 14
         assert server.chat(TEXT, max_tokens=100)[1:] == ("length", 128 - 102)
+        assert server.in_model(fp8_weights) == 14
         with pytest.raises(openai.BadRequestError, match="at most 128"):
             server.chat(f"{TEXT} {TEXT}")
         assert not server.in_model(has_a_progress_semaphore)  # It would leak when that process is terminated.
