@@ -90,6 +90,8 @@ def calibrate(
 
 
 def code_type_for(strategy: str, dtype: str) -> CodeType:
+    if strategy != "balanced" and dtype in DYNAMIC_TYPES and dtype not in CODE_TYPES:
+        raise ValueError(f'{dtype} needs dynamic scales. To calibrate it, pass `strategy="balanced"`.')
     code_type = code_type_named(dtype, DYNAMIC_TYPES if strategy == "balanced" else CODE_TYPES)
     if strategy == "balanced" and not code_type.is_integer:
         raise ValueError(f"The strategy 'balanced' needs an integer dtype, such as int4 or int3, not {code_type.name}.")

@@ -38,7 +38,7 @@ def check_writable(target: Path, overwrite: bool) -> None:
             with suppress(Timeout), _settling(scratch):
                 pass
     if not overwrite and os.path.lexists(target) and (has_files(target) or not target.is_dir()):
-        raise ValueError(f"{target} already exists. To replace it, pass `overwrite=True` (`--overwrite`).")
+        raise ValueError(f"{target} already exists. To replace it, pass `overwrite=True`.")
 
 
 @contextmanager

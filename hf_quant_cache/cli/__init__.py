@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import torch
+from huggingface_hub.errors import HFValidationError
 
 from hf_quant_cache_flags import parse
 
@@ -14,7 +15,7 @@ from ..integration.loading import mending_weights
 from . import bench, calibrate, chat, doctor, evaluate, generate, inspect, lm_eval, plan, serve
 from .cache_arguments import memory_size
 from .models import device
-from .terminal import plain_output
+from .terminal import plain_output, with_flags
 
 COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
@@ -32,11 +33,14 @@ COMMANDS: dict[str, ModuleType] = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     with plain_output(), mending_weights():
+        arguments = argparse.Namespace()
         try:
             arguments = _parse(argv)
             COMMANDS[arguments.command].run(arguments)
         except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError) as error:
-            return _fail(str(error))
+            if isinstance(error.__cause__, HFValidationError) and (source := _files_being_loaded(error)):
+                return _fail(f"{source} is not a local folder, and is not a valid hub id.")
+            return _fail(with_flags(str(error), arguments))
         except KeyboardInterrupt:
             return 130
         except Exception as error:

@@ -18,6 +18,7 @@ from ..reuse import PromptStore
 from .cache_arguments import budget_options
 from .models import load_model, load_tokenizer_and_context_length
 from .prompts import build_prompt, read_document
+from .terminal import with_flags
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         except (KeyboardInterrupt, ValueError) as error:
             if not sys.stdin.isatty():
                 raise
-            print(f"\n{str(error) or 'Stopped.'} That turn is forgotten.", file=sys.stderr)
+            print(f"\n{with_flags(str(error), arguments) or 'Stopped.'} That turn is forgotten.", file=sys.stderr)
             continue
         messages += [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]
         document = None

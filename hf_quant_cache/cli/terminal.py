@@ -1,5 +1,6 @@
 """Configs, file names and models' answers are other people's text, and a terminal obeys the escape codes in it."""
 
+import argparse
 import logging
 import re
 import sys
@@ -13,6 +14,18 @@ from ..texts.tables import printable
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\udc80-\udcff]|\r(?!\n)")
 # A progress bar returns to the start of its line, or moves up to another bar with a write of its own.
 _BAR_MOVEMENT = re.compile(r"\r|(?:\x1b\[A)+\Z")
+# As in `max_length` or `evict=True`. A single word, such as `dtype`, may mean something other than the flag.
+_PYTHON_ARGUMENT = re.compile(r'`(\w+_\w+|\w+(?==))(?:=True|="([\w/]+)")?`')
+
+
+def with_flags(message: str, arguments: argparse.Namespace) -> str:
+    """An error's advice names Python arguments. Whoever ran a command needs its flags."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = found.groups("")
+        return f"--{name.replace('_', '-')} {value}".rstrip() if name in arguments else found[0]
+
+    return _PYTHON_ARGUMENT.sub(flag, message)
 
 
 class _PlainStream:

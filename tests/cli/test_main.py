@@ -12,6 +12,7 @@ from tqdm import tqdm
 from hf_quant_cache.cli import inspect, main
 from hf_quant_cache.cli.terminal import plain_output
 
+from ..calibration.subjects import saved_model, some_texts
 from ..checkpoint.builders import checkpoint, scheme
 from .running import error_of, output_of
 
@@ -31,6 +32,20 @@ def test_version(capsys):
 @pytest.mark.parametrize("device", ["meta", "cuda:99", "hpu", "xla", "graphics"])
 def test_an_unusable_device_is_named(capsys, device):
     assert f"cannot use '{device}'" in last_line_on_exit(capsys, 2, "bench", "--device", device)
+
+
+def test_an_error_advises_flags_and_not_python_arguments(capsys, tmp_path):
+    model = saved_model(tmp_path / "model")
+    assert main(["generate", str(model), *some_texts(1500), "--max-cache-memory", "50KB"]) == 1
+    assert "raise --max-cache-memory, or pass --min-dtype int2, or pass --evict to" in capsys.readouterr().err
+    assert "--strategy balanced" in error_of(capsys, "calibrate", model, "--dtype", "int2", "-o", tmp_path / "out")
+
+
+@pytest.mark.parametrize("command", ["generate {} w1", "chat {}", "plan {}", "bench {}", "evaluate {} --texts t.txt"])
+def test_a_mistyped_folder_is_named(capsys, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.txt").write_text("w1")
+    assert "is not a local folder" in error_of(capsys, *command.format("./missing").split())
 
 
 def test_errors_spell_out_escape_codes(capsys, tmp_path):
