@@ -78,7 +78,7 @@ def test_blip_gets_a_pair_of_caches():
     text = TEXT | {"sep_token_id": 2, "encoder_hidden_size": 16}
     config = transformers.BlipConfig(text_config=text, vision_config=SIGHT | {"num_attention_heads": 2})
     model = built(transformers.BlipForConditionalGeneration, config)
-    assert route_of(same_as_the_stock_cache(model, {"pixel_values": torch.randn(1, 3, 40, 40)})) == "dequantized"
+    assert route_of(same_as_the_stock_cache(model, {"pixel_values": torch.randn(1, 3, 40, 40)})) == "fused"
 
 
 @pytest.mark.parametrize("is_given", [False, True])
