@@ -10,7 +10,7 @@ from .. import formats
 from ..formats import E4M3, E4M3_FNUZ, MODEL_DTYPES, SMALLEST_DYNAMIC_SCALE
 from ..integration.weights import offloaded_weights
 from . import product
-from .reference import BLOCK, Rounding, for_each_code
+from .reference import Rounding
 
 
 class FP8Weights(nn.Module):
@@ -133,13 +133,4 @@ def quantize_weight(weight: Tensor, per_tensor: bool) -> tuple[Tensor, Tensor]:
     if per_tensor:
         largest = largest.amax(-2, keepdim=True).expand_as(largest)
     scales = (largest / E4M3.highest).clamp(min=SMALLEST_DYNAMIC_SCALE)
-    return encode(weight, scales), scales
-
-
-def encode(weight: Tensor, scales: Tensor) -> Tensor:
-    """A block at a time, since the quotients are float32."""
-    codes = torch.empty(weight.shape, dtype=E4M3.dtype, device=weight.device)
-    step = max(BLOCK // weight[0].numel(), 1)
-    for target, block, scale in zip(codes.split(step), weight.split(step), scales.split(step), strict=True):
-        target.copy_((block / for_each_code(scale, block.shape[-1])).nan_to_num_().clamp_(E4M3.lowest, E4M3.highest))
-    return codes
+    return product.encode(weight, scales), scales

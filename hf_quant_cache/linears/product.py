@@ -29,11 +29,19 @@ def multiply_experts(rows: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, 
     return run(rows.detach(), codes, scales, ends, rounding)
 
 
+def encode(weight: Tensor, scales: Tensor) -> Tensor:
+    return _converter(weight, weight.dtype).encode(weight, scales)
+
+
 def widen(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    kernels = reference if torch.compiler.is_compiling() else kernels_for(codes.device)
-    if hasattr(kernels, "widen_to") and dtype in MODEL_DTYPES:
-        return kernels.widen_to(codes, scales, dtype)
-    return reference.widen(codes, scales).to(dtype)
+    return _converter(codes, dtype).widen(codes, scales, dtype)
+
+
+def _converter(tensor: Tensor, dtype: torch.dtype) -> ModuleType:
+    """Only on a CPU is torch slow at it."""
+    if torch.compiler.is_compiling() or not tensor.is_cpu or dtype not in MODEL_DTYPES:
+        return reference
+    return kernels if hasattr(kernels := kernels_for(tensor.device), "widen") else reference
 
 
 def kernels_for(device: torch.device) -> ModuleType:

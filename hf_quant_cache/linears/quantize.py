@@ -14,7 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from ..formats import E4M3, MODEL_DTYPES
 from ..integration.fp8_loading import projections_of
 from . import experts, saving
-from .layers import FP8Linear, FP8Weights, WeightLoans, encode, replace_forward
+from .layers import FP8Linear, FP8Weights, WeightLoans, replace_forward
+from .product import encode
 from .reference import Rounding
 from .stored import Stored, end_needless_decompression, end_needless_offloading, forget, stored_in
 
@@ -87,12 +88,16 @@ def convert(model: Any, layers: list[Layer], rounding: Rounding) -> None:
             _convert_experts(module, tensors, like, rounding)
     if is_from_checkpoint:
         end_needless_decompression(model)
+    else:
+        _release_files(model)
     for module in model.modules():
         if module is model or isinstance(module, PreTrainedModel):  # An encoder, say, is also called alone.
             module.register_forward_pre_hook(loans.enter)
             module.register_forward_hook(loans.exit, always_call=True)
         if isinstance(module, PreTrainedModel):
             module.save_pretrained = partial(saving.save_pretrained, module)
+            if module.dtype.itemsize == 1:  # That of its first parameter, to which some models cast their inputs.
+                module.register_parameter(saving.DTYPE_HOLDER, nn.Parameter(like.to(module.device), False))
 
 
 def _chosen_layers(model: Any, ignore: list[str]) -> list[Layer]:
@@ -149,6 +154,13 @@ def _obstacle(module: Any, weight: Any, stored: Stored | None) -> str | None:
     if stored:
         return stored.fault()
     return None if all(end.isfinite() for end in weight.detach().aminmax()) else "its weight is not finite"
+
+
+def _release_files(model: nn.Module) -> None:
+    """A file stays mapped, with the floats that were just replaced, as long as any tensor lies in it."""
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter and parameter.is_cpu and not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
 
 
 def _floats_of(model: nn.Module) -> Tensor:

@@ -39,11 +39,19 @@ def quantize_rows(rows: Tensor, code_type: CodeType, per_tensor: bool = False) -
     return (rows / scale).to(code_type.dtype, memory_format=torch.contiguous_format), scale.contiguous()
 
 
-def widen(codes: Tensor, scales: Tensor) -> Tensor:
-    """The weight in float32."""
+def encode(weight: Tensor, scales: Tensor) -> Tensor:
+    """`E4M3` codes. A block at a time, since the quotients are float32."""
+    codes = torch.empty(weight.shape, dtype=E4M3.dtype, device=weight.device)
+    step = max(BLOCK // weight[0].numel(), 1)
+    for target, block, scale in zip(codes.split(step), weight.split(step), scales.split(step), strict=True):
+        target.copy_((block / for_each_code(scale, block.shape[-1])).nan_to_num_().clamp_(E4M3.lowest, E4M3.highest))
+    return codes
+
+
+def widen(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     # An e4m3 code is the top of a float16, `unit` times too small. On a CPU, torch's own cast takes far longer.
     halves = codes.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(-0x4080).view(torch.float16)
-    return halves * for_each_code(scales * unit_of(codes), codes.shape[-1])
+    return (halves * for_each_code(scales * unit_of(codes), codes.shape[-1])).to(dtype)
 
 
 def for_each_code(scales: Tensor, width: int) -> Tensor:

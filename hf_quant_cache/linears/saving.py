@@ -12,10 +12,12 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ..checkpoint.origin import find_scheme
 from ..formats import E4M3, E4M3_FNUZ
-from ..integration.model_scheme import checkpoint_config
+from ..integration.model_scheme import checkpoint_config, hook_scheme
 from .layers import FP8Linear, FP8Weights
 from .reference import Rounding
 from .stored import has_other_formats
+
+DTYPE_HOLDER = "_holds_dtype"  # An empty parameter, which no checkpoint has.
 
 State = dict[str, Tensor]
 _ABSENT = object()
@@ -30,6 +32,7 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: A
         return save(model, save_directory, *args, **options)
     _check_can_save(model, layers, options)
     state = remove_tied_weights_from_state_dict(model.state_dict(), model)
+    state = {name: tensor for name, tensor in state.items() if not name.endswith(DTYPE_HOLDER)}
     weights: State = {}
     floats = []
     for path, layer in layers.items():
@@ -76,11 +79,18 @@ def _as_stored(model: Any, name: str, layer: FP8Weights) -> State | None:
     if codes.dtype == E4M3_FNUZ.dtype:
         codes, scales = codes.view(E4M3.dtype), scales / 2
     # Scales go through the same splits under their weight's name.
-    all_codes, all_scales = (revert_weight_conversion(model, {name: tensor}) for tensor in (codes, scales))
+    try:
+        all_codes, all_scales = (revert_weight_conversion(model, {name: tensor}) for tensor in (codes, scales))
+    except ValueError:  # The files join it with another layer's weight.
+        return None
     for key, matrix in all_codes.items():
-        if not key.endswith(".weight") or matrix.ndim != 2 or all_scales[key].shape != (len(matrix), 1):
+        if (
+            not key.endswith(".weight")
+            or matrix.ndim != 2
+            or not len(matrix) == len(all_scales[key]) == all_scales[key].numel()
+        ):
             return None
-    return all_codes | {f"{key}_scale": scale for key, scale in all_scales.items()}
+    return all_codes | {f"{key}_scale": scale.reshape(-1, 1) for key, scale in all_scales.items()}
 
 
 def _declaration(model: Any, rounding: Rounding, unquantized: State, floats: list[str]) -> dict[str, Any]:
@@ -109,18 +119,24 @@ def _declaration(model: Any, rounding: Rounding, unquantized: State, floats: lis
         ignore=sorted({*left, *floats}),
     ).model_dump(mode="json")
     loaded = getattr(getattr(model.config, "quantization_config", None), "quantization_config", None)
-    if loaded is not None:  # What it says of the cache and of attention still holds.
-        earlier = loaded.model_dump(mode="json")
-        section["kv_cache_scheme"] = earlier["kv_cache_scheme"]
-        others = {name: group for name, group in earlier["config_groups"].items() if group["weights"] is None}
-        section["config_groups"] |= {f"earlier_{name}": group for name, group in others.items()}
+    groups = {} if loaded is None else loaded.config_groups
+    # Those without weights quantize attention as a whole.
+    section["config_groups"] |= {
+        f"earlier_{name}": group.model_dump(mode="json") for name, group in groups.items() if not group.weights
+    }
+    if (hooked := _hooked_scheme(model)) and (loaded is None or loaded.kv_cache_scheme):
+        section["kv_cache_scheme"] = hooked.model_dump(mode="json")
     return section | {"version": __version__}
+
+
+def _hooked_scheme(model: nn.Module) -> Any:
+    return next((hook_scheme(module) for module in model.modules() if "kv_cache" in module._modules), None)
 
 
 def _loose_kv_scales(model: Any) -> Any:
     """Those that came with the weights, but that are no tensors of the model."""
     finding = find_scheme(model)
-    is_held = any("kv_cache" in module._modules for module in model.modules())
+    is_held = _hooked_scheme(model) is not None
     return (
         checkpoint_config(model)
         if finding and "fields" in finding and not (is_held and finding["is_declared"])

@@ -1,7 +1,8 @@
-/* Multiplies float32 rows from standard input, and writes the product, the rounded rows and the widened weight.
- * Its arguments are the rows, width, channels, groups and rounding. */
+/* Multiplies float32 rows from standard input, and writes the product, the rounded rows, the widened weight and its
+ * codes. Its arguments are the rows, width, channels, groups and rounding. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "linear.h"
 
@@ -32,5 +33,8 @@ int main(int count, char **arguments) {
     kernels->round_rows(&input, rounding, &results[1], 2);
     kernels->widen(&weight, &results[2], 2);
     for (int i = 0; i < 3; i++) fwrite(results[i].data, results[i].byte_stride, results[i].count, stdout);
+    memset((void *)weight.codes, 0, channels * width);
+    kernels->encode(&results[2], &weight, 2);
+    fwrite(weight.codes, width, channels, stdout);
     fputs(kernels->name, stderr);
 }

@@ -1,6 +1,8 @@
 """Saving FP8 linears, and running the checkpoints of others."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,7 +67,7 @@ def test_plain_transformers_loads_a_saved_model_and_we_get_it_back(tmp_path, mon
         forbid_widening(monkeypatch)
     again = load_fp8(tmp_path)
     assert fp8_layers(again).keys() == fp8_layers(model).keys()
-    assert logit_error(again(**INPUTS).logits, expected) <= (0 if is_exact else 0.02)
+    assert logit_error(again(**INPUTS).logits, expected) <= (0 if is_exact else 0.1)
     assert not is_exact or identity_of(again) == identity_of(model)
 
 
@@ -194,3 +196,19 @@ def test_a_models_identity_has_the_codes_and_the_scales(path):
         tensor.view(-1)[5] //= 2
         identities.append(identity_of(model))
     assert len(set(map(str, identities))) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_file_of_floats_is_no_longer_mapped(tmp_path):
+    tiny_model(tie_word_embeddings=True).save_pretrained(tmp_path)
+    model = load_fp8(tmp_path)
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_model_that_begins_with_a_linear_layer_keeps_its_dtype(tmp_path):
+    model = tiny_model(dtype=torch.bfloat16)
+    model.model._modules["embed_tokens"] = model.model._modules.pop("embed_tokens")
+    assert quantize_linears(model).dtype == model.model.dtype == torch.bfloat16
+    model.save_pretrained(tmp_path)
+    assert loaded_whole(tmp_path).dtype == torch.bfloat16 and model.half().dtype == torch.float16

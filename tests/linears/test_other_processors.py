@@ -27,7 +27,10 @@ def build_that_answers(folder, compiler, emulator=(), cases=CASES):
         command = [*emulator, program, *map(str, (*rows.shape, *scales.shape, int(rounding)))]
         result = subprocess.run(command, input=as_bytes(rows, codes, scales), capture_output=True, check=True)
         sizes = case.rows * case.channels, rows.numel(), codes.numel()
-        output, values, weight = torch.frombuffer(bytearray(result.stdout), dtype=torch.float32).split(sizes)
+        assert result.stdout.endswith(as_bytes(codes))
+        output, values, weight = torch.frombuffer(
+            bytearray(result.stdout[: -codes.numel()]), dtype=torch.float32
+        ).split(sizes)
         assert_right(output.view(case.rows, -1), *arguments)
         assert torch.equal(values, rounded(rows, rounding).float().flatten())
         assert torch.equal(weight, reference.widen(codes, scales).flatten())

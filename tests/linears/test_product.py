@@ -3,7 +3,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from hf_quant_cache.bench.measuring import allocations
-from hf_quant_cache.linears import cpu, reference
+from hf_quant_cache.linears import cpu, product, reference
 from hf_quant_cache.linears.reference import Rounding
 
 from .cases import CASES, FP8, Case, assert_right, rounded
@@ -61,6 +61,18 @@ def test_strided_inputs_and_empty_batches(kernels):
     for view in (rows.T.contiguous().T, rows[::2], rows[:1].expand(2, 3, -1), rows[4]):
         assert_right(kernels.multiply(view, *rest), view, *rest)
     assert kernels.multiply(rows.view(2, 3, 80)[:0], *rest).shape == (0, 3, 16)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_weights_get_the_codes_of_torchs_cast_and_come_back_as_their_values(kernels, groups):
+    torch.manual_seed(0)
+    weight, scales = (torch.randn(2, 9, 300) ** 5).bfloat16(), torch.rand(2, 9, groups) / 8
+    weight[0, 0], scales[0, 0], scales[0, 1] = 0, 0, 1  # Zeros over zero, and ties.
+    spread = reference.for_each_code(scales, 300)
+    expected = (weight / spread).nan_to_num().clamp(-448, 448).to(FP8)
+    codes = product.encode(weight.mT.contiguous().mT, scales)
+    assert torch.equal(codes.view(torch.uint8), expected.view(torch.uint8))
+    assert torch.equal(product.widen(codes, scales, torch.bfloat16), (expected.float() * spread).bfloat16())
 
 
 def test_a_rows_answer_depends_neither_on_its_batch_nor_on_the_threads(monkeypatch):

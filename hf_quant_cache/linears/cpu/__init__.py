@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from ...formats import E4M3
 from .. import reference
 from ..reference import BLOCK, Rounding
 
@@ -37,7 +38,14 @@ def multiply_experts(rows: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, 
     return reference.multiply_experts(rows, codes, scales, ends, rounding, multiply)
 
 
-def widen_to(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def encode(weight: Tensor, scales: Tensor) -> Tensor:
+    codes = torch.empty(weight.shape, dtype=E4M3.dtype, device=weight.device)
+    tensors = (to_dlpack(tensor.contiguous().flatten(0, -2)) for tensor in (weight, codes, scales))
+    _kernels.encode(*tensors, torch.get_num_threads())
+    return codes
+
+
+def widen(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     output = torch.empty_like(codes, dtype=dtype)
     weight = (to_dlpack(tensor.flatten(0, -2)) for tensor in (codes, scales))
     _kernels.widen(*weight, to_dlpack(output), torch.get_num_threads())

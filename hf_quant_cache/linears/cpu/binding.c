@@ -2,6 +2,9 @@
 #include "../../ops/cpu/tensors.h"
 #include "linear.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -101,6 +104,28 @@ static PyObject *widen(PyObject *module, PyObject *arguments) {
     RETURN_AFTER(kernels->widen(&weight, &output, threads));
 }
 
+/* For memory that is yet to be touched. A model's weights outnumber the processor's translations of small pages. */
+static void ask_for_huge_pages(const void *memory, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const uintptr_t size = 2 << 20, start = ((uintptr_t)memory + size - 1) & -size;
+    const uintptr_t end = ((uintptr_t)memory + bytes) & -size;
+    if (start < end) madvise((void *)start, end - start, MADV_HUGEPAGE);
+#endif
+}
+
+static PyObject *encode(PyObject *module, PyObject *arguments) {
+    PyObject *given, *codes, *scales;
+    int threads;
+    Weight weight;
+    Rows input;
+    if (!PyArg_ParseTuple(arguments, "OOOi", &given, &codes, &scales, &threads) || !check_numbers(UNROUNDED, threads) ||
+        !open_weight(&weight, codes, scales) || !open_rows(&input, given, "the input", weight.channels, weight.width))
+        return NULL;
+    REQUIRE(given != Py_None, "there must be an input");
+    ask_for_huge_pages(weight.codes, (size_t)(weight.channels * weight.width));
+    RETURN_AFTER(kernels->encode(&input, &weight, threads));
+}
+
 static PyObject *use_build(PyObject *module, PyObject *arguments) {
     const char *name;
     if (!PyArg_ParseTuple(arguments, "z", &name)) return NULL;
@@ -123,6 +148,7 @@ static PyMethodDef methods[] = {
     {"multiply", multiply, METH_VARARGS, "multiply(input, rounding, codes, scales, bias, output, threads)"},
     {"round_rows", round_rows, METH_VARARGS, "round_rows(input, rounding, output, threads)"},
     {"widen", widen, METH_VARARGS, "widen(codes, scales, output, threads)"},
+    {"encode", encode, METH_VARARGS, "encode(input, codes, scales, threads)"},
     {"use_build", use_build, METH_VARARGS, "Run the build of that name, or with None the fastest. For tests."},
     {"build_name", build_name, METH_NOARGS, "The instruction set in use."},
     {NULL},

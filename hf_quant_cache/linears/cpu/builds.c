@@ -3,9 +3,9 @@
 #include "product.h"
 
 #ifdef __aarch64__
-static const LinearKernels baseline = {"neon", multiply, round_rows, widen};
+static const LinearKernels baseline = {"neon", multiply, round_rows, widen, encode};
 #else
-static const LinearKernels baseline = {"portable", multiply, round_rows, widen};
+static const LinearKernels baseline = {"portable", multiply, round_rows, widen, encode};
 #endif
 
 extern const LinearKernels avx2_linear, avx512_linear, bfloat16_linear;

@@ -31,6 +31,8 @@ typedef struct LinearKernels {
     /* These two write the numbers that the codes stand for. */
     bool (*round_rows)(const Rows *input, Rounding, const Rows *output, int threads);
     bool (*widen)(const Weight *, const Rows *output, int threads);
+    /* Fills the codes of a weight that has its scales. */
+    bool (*encode)(const Rows *input, const Weight *, int threads);
     /* Of a build that multiplies in bfloat16: the one for activations that have more bits. */
     const struct LinearKernels *in_float32;
 } LinearKernels;

@@ -1,4 +1,4 @@
-/* Activations to e4m3 values, and e4m3 weights to floats. */
+/* Activations to e4m3 values, and weights to and from e4m3 codes. */
 #ifndef HQC_LINEAR_ROUNDING_H
 #define HQC_LINEAR_ROUNDING_H
 
@@ -60,11 +60,12 @@ typedef struct {
 } RowWork;
 
 static bool for_each_row(RowWork *work, Task *task, int threads) {
-    void *memory = malloc(CACHE_LINE + (size_t)(threads * padded(work->output->width)) * sizeof(float));
+    const Rows *rows = work->output ? work->output : work->input;
+    void *memory = malloc(CACHE_LINE + (size_t)(threads * padded(rows->width)) * sizeof(float));
     if (!memory) return false;
     work->floats = first_line_of(memory);
     if (work->input) work->shared = shared_magnitude(work->floats, work->input, work->rounding);
-    parallel_for(threads, work->output->count, task, work);
+    parallel_for(threads, rows->count, task, work);
     free(memory);
     return true;
 }
@@ -104,6 +105,29 @@ static void widen_channel(void *argument, int64_t index, int thread) {
 
 static bool widen(const Weight *weight, const Rows *output, int threads) {
     return for_each_row(&(RowWork){NULL, output, weight}, widen_channel, threads);
+}
+
+static void encode_channel(void *argument, int64_t index, int thread) {
+    const RowWork *work = argument;
+    const Weight *weight = work->weight;
+    float *row = work->floats + thread * padded(weight->width);
+    load_floats(row, work->input, index);
+    for (int64_t i = 0; i < weight->width; i += 2 * LANES) {
+        const float scale = weight->scales[index * weight->groups + (weight->groups > 1 ? i / GROUP_WIDTH : 0)];
+        Ints codes[2];
+        FOR_UNROLLED (int j = 0; j < 2; j++) {
+            Floats x = LOAD(Floats, row + i + j * LANES) / scale;
+            x = keep(x == x, x);
+            const Halves halves = to_half(round_to_e4m3(lesser(absolute(x), splat(448))) * 0x1p-8f);
+            codes[j] = load_shorts(&halves) >> 7 | ((Ints)x >> 31 & -128);
+        }
+        store_bytes((char *)row + i, codes[0], codes[1]); /* Behind the floats that are still to be read. */
+    }
+    memcpy((uint8_t *)weight->codes + index * weight->width, row, (size_t)weight->width);
+}
+
+static bool encode(const Rows *input, const Weight *weight, int threads) {
+    return for_each_row(&(RowWork){input, NULL, weight, UNROUNDED}, encode_channel, threads);
 }
 
 #endif
