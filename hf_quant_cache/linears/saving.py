@@ -83,6 +83,8 @@ def _as_stored(model: Any, name: str, layer: FP8Weights) -> State | None:
         all_codes, all_scales = (revert_weight_conversion(model, {name: tensor}) for tensor in (codes, scales))
     except ValueError:  # The files join it with another layer's weight.
         return None
+    if isinstance(layer, FP8Linear) and not all(matrix is codes for matrix in all_codes.values()):
+        return None  # Not every operation that loading does on the weight also works on its scales.
     for key, matrix in all_codes.items():
         if (
             not key.endswith(".weight")
