@@ -23,7 +23,7 @@ class Case(NamedTuple):
     step: int = 1  # Tokens per step.
 
 
-class _Decoder:
+class Decoder:
     """A model and a cache filled with random states, since a real prefill would take most of the time."""
 
     def __init__(self, model: PreTrainedModel, name: str, case: Case, rounds: int) -> None:
@@ -57,10 +57,10 @@ def time_decode(
     model: PreTrainedModel, names: Sequence[str], case: Case, rounds: int, in_pairs: bool
 ) -> Iterator[dict[str, Any]]:
     """A row for each cache. `in_pairs` times the first beside one other at a time, for when they do not all fit."""
-    first = _Decoder(model, names[0], case, rounds * len(names) if in_pairs else rounds)
+    first = Decoder(model, names[0], case, rounds * len(names) if in_pairs else rounds)
     for group in [[name] for name in names[1:]] if in_pairs and names[1:] else [names[1:]]:
-        decoders = {names[0]: first} | {name: _Decoder(model, name, case, rounds) for name in group}
-        short = _Decoder(model, "dynamic", case._replace(context=SHORT_CONTEXT), rounds)
+        decoders = {names[0]: first} | {name: Decoder(model, name, case, rounds) for name in group}
+        short = Decoder(model, "dynamic", case._replace(context=SHORT_CONTEXT), rounds)
         timings = interleaved(decoders | {"short": short}, rounds, model.device)
         for name, decoder in decoders.items():
             # Only DynamicCache in eager mode has the same Python to pay as the short step.
