@@ -24,5 +24,6 @@
 #define _mm512_cvtps_ph(x, rounding) BY_HALVES(__m256i, _mm256_cvtps_ph, __m256, x, rounding)
 
 #define __asm__(...) /* The kernels only pin sums to registers with it, and no register is this wide. */
+#define __builtin_cpu_is(name) 0 /* Which leaves out the products of bfloat16, whose instructions are assembly. */
 #define HQC_TARGET "avx2,fma,f16c"
 #include "build_avx512.c"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hf_quant_cache import formats, ops
 from hf_quant_cache.formats import CODE_TYPES, MODEL_DTYPES, STORED_TYPES, Scheme
+from hf_quant_cache.ops import cpu
 from hf_quant_cache.ops.layout import CENTRED_PAGE_TOKENS, FIRST_TOKENS, RECENT_TOKENS
 from hf_quant_cache.ops.tokens import centres_of
 
@@ -161,17 +162,19 @@ def exact_scores(query, keys, mask=None, scale=None, softcap=None, sinks=None):
     return scores
 
 
-def has_byte_weights(store, context):
-    """Whether the C kernels may round queries or probabilities to one byte."""
-    is_narrow = min(side.code_type.bits for side in store.layout.sides) < 8
-    return store.backend == "cpu" and is_narrow and context.exact is not None and context.window >= 1024
+def has_coarse_weights(store, context):
+    """Whether the C kernels may round queries or probabilities to one byte, or for fp8 to bfloat16."""
+    codes = [side.code_type for side in store.layout.sides]
+    are_bytes = context.exact is not None and any(code.bits < 8 for code in codes)
+    are_bfloats = any(code.exponent_bits == 4 for code in codes) and cpu.instruction_set() == "avx512"
+    return store.backend == "cpu" and (are_bytes or are_bfloats) and context.window >= 1024
 
 
-def assert_rows_close(actual, expected, backend, byte_weights=False):
+def assert_rows_close(actual, expected, backend, coarse_weights=False):
     """Each output row by itself, so that a head with small values cannot hide behind one with large ones."""
     # Triton multiplies in float16, the C kernels in int16; then the output is rounded to its dtype.
     tolerance = {"reference": 1e-4, "cpu": 1e-3, "triton": 6e-3}[backend.name] + torch.finfo(actual.dtype).eps
-    tolerance += 0.026 * byte_weights
+    tolerance += 0.026 * coarse_weights
     assert actual.shape == expected.shape
     error = (actual.cpu().double() - expected).norm(dim=-1)
     floor = 0.1 * expected.norm(dim=-1).amax(dim=(0, 1), keepdim=True)  # A row may cancel to nearly nothing.

@@ -45,6 +45,8 @@ int main(int count, char **given) {
     const int tokens = context.length = context.window = context.columns = number();
     const int query_heads = number(), steps = number();
     Attention attention = {.scale = number(), .causal_window = tokens + steps};
+    const bool is_latent = attention.is_latent = number();
+    const int chosen = number(), key_width = layout->sides[KEYS].width, value_width = layout->sides[VALUES].width;
 
     context.page_stride = heads * layout->page_bytes;
     context.pages = input(context.page_count * context.page_stride);
@@ -61,8 +63,12 @@ int main(int count, char **given) {
         attention.own[is_value] = array(ELEMENT_BF16, heads, steps, width, true);
         history[is_value] = array(ELEMENT_BF16, heads, tokens, width, false);
     }
-    attention.query = array(ELEMENT_F32, query_heads, steps, layout->sides[KEYS].width, true);
-    attention.output = array(ELEMENT_F32, steps, query_heads, layout->sides[VALUES].width, false);
+    attention.query = array(ELEMENT_F32, query_heads, steps, key_width + is_latent * value_width, true);
+    attention.output = array(ELEMENT_F32, steps, query_heads, is_latent ? key_width : value_width, false);
+    if ((attention.has_chosen = chosen)) { /* Then the step has no tokens of its own. */
+        attention.chosen = array(ELEMENT_F32, heads, steps, chosen, true);
+        attention.own[KEYS].data = NULL;
+    }
 
     const Kernels *kernels = kernels_for(choose_kernels(NULL), layout);
     fputs(kernels->name, stderr);

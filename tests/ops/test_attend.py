@@ -18,7 +18,7 @@ from .cases import (
     exact_attention,
     examples_for,
     expected_states,
-    has_byte_weights,
+    has_coarse_weights,
 )
 
 
@@ -54,7 +54,7 @@ def check(backend, store, context, exact, query, mask=None, splits=False, **opti
     output = attend(backend, store, context, query, mask=mask, splits=splits, **options)
     assert output.dtype == query.dtype
     assert_rows_close(
-        output, exact_attention(query, *exact, mask, **options), backend, has_byte_weights(store, context)
+        output, exact_attention(query, *exact, mask, **options), backend, has_coarse_weights(store, context)
     )
     return output
 
@@ -178,7 +178,7 @@ def test_sums_of_the_highest_codes_do_not_overflow(native, code, width):
     query = formats.unrotate(torch.tensor([1.0, -1.0, 0.0]).view(1, 3, 1, 1).expand(1, 3, 1, width), min(width, 64))
     store, context, exact = case.filled(native, states)
     output = attend(native, store, context, query, scale=0.01)
-    assert_rows_close(output, exact_attention(query, *exact, scale=0.01), native, has_byte_weights(store, context))
+    assert_rows_close(output, exact_attention(query, *exact, scale=0.01), native, has_coarse_weights(store, context))
 
 
 @pytest.mark.parametrize("width", [64, 80, 96, 128, 256, 512])
@@ -262,6 +262,16 @@ def test_each_sequence_has_its_own_length_and_bad_pages_are_skipped(backend, cod
     query = make_query(case)
     output = attend(backend, store, context, query)
     assert_rows_close(output, exact_attention(query, *exact, seen[:, None, None]), backend)
+
+
+@pytest.mark.parametrize("code", ["int8", "int4", "fp8_e5m2"])
+def test_missing_pages_are_skipped_wherever_they_are_in_a_chunk(native, code):
+    case = Case(code, batch=1, heads=3, tokens=900, key_width=32, value_width=32)
+    store, context, exact = case.filled(native)
+    missing = torch.tensor([0, 1, 4, 9, 10, 14])
+    context.block_table[0, missing] = -1
+    seen, query = ~torch.isin(torch.arange(case.tokens) // 64, missing), make_query(case)
+    assert_rows_close(attend(native, store, context, query), exact_attention(query, *exact, seen), native)
 
 
 def test_the_tolerance_catches_one_wrong_token(backend):

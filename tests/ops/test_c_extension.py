@@ -14,8 +14,8 @@ from hf_quant_cache.ops import Scoring, cpu
 from hf_quant_cache.ops.arguments import Memo
 
 from ..conftest import Backend
-from .cases import Case
-from .test_attend import check, make_query
+from .cases import Case, exact_attention
+from .test_attend import attend, check, make_query
 
 
 @pytest.fixture
@@ -128,6 +128,28 @@ def test_every_finite_fp8_code_is_multiplied_exactly(x86_build, code):
     ops.write(store, context, states, states)
     scoring = Scoring(1.0, mask=(torch.arange(1024) == 70).view(1, 1, 1, -1))
     assert torch.equal(ops.attend(store, context, torch.zeros(1, 1, 1, 256), scoring).flatten(), numbers)
+
+
+@pytest.mark.parametrize("group", [4, 9])
+def test_fp8_takes_a_bfloat16_query_as_it_is(x86_build, group):
+    """So the tolerance for coarse weights is not needed."""
+    case = Case("fp8", "static", batch=1, tokens=1030)
+    (store, context, states), query = case.filled(x86_build), make_query(case, group).bfloat16().float()
+    output, expected = attend(x86_build, store, context, query, scale=0.1), exact_attention(query, *states, scale=0.1)
+    assert ((output - expected).norm(dim=-1) < 2e-3 * expected.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("heads", [4, 6, 7, 16])
+def test_neighbouring_heads_share_a_task_and_keep_their_own_masks_and_scales(x86_build, heads):
+    case = Case(
+        "int8", "static", batch=1, heads=heads, tokens=8200 if heads == 4 else 200, key_width=32, value_width=32
+    )
+    torch.manual_seed(0)
+    spread = 1 + torch.arange(heads).view(-1, 1, 1) / heads
+    store, context, states = case.filled(x86_build, tuple(torch.randn(2, 1, heads, case.tokens, 32) * spread))
+    mask = torch.rand(1, 3 * heads, 2, case.tokens) < 0.7
+    query, sinks = torch.randn(1, 3 * heads, 2, 32), torch.randn(3 * heads)
+    check(x86_build, store, context, states, query, mask, splits=heads == 4, sinks=sinks)
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")

@@ -7,7 +7,7 @@ import torch
 
 from hf_quant_cache import ops
 
-from .cases import Case, assert_rows_close, exact_attention, exact_scores, expected_states, has_byte_weights
+from .cases import Case, assert_rows_close, exact_attention, exact_scores, expected_states, has_coarse_weights
 from .test_attend import attend, causal_mask, make_query
 from .test_lse import assert_lse_close
 
@@ -46,11 +46,11 @@ def test_a_latent_is_both_key_and_value(backend, name, group, steps):
     context, more = context._replace(columns=columns), {"causal_window": 10**6, "return_lse": True, "splits": True}
     output, lse = attend(backend, store, context, query, own=own, mask=mask, is_latent=True, **more, **options)
 
-    (keys, values), is_coarse = as_keys_and_values(*history), has_byte_weights(store, context)
+    (keys, values), is_coarse = as_keys_and_values(*history), has_coarse_weights(store, context)
     seen = causal_mask(steps, columns, 10**6) & (True if mask is None else mask)
     assert_rows_close(output, exact_attention(query, keys, values, seen, **options), backend, is_coarse)
     # A few tokens take most of these softmaxes, so the errors of a query in bytes do not average out.
-    assert_lse_close(lse, exact_scores(query, keys, seen, **options), backend, is_coarse, byte_tolerance=0.025)
+    assert_lse_close(lse, exact_scores(query, keys, seen, **options), backend, is_coarse, coarse_tolerance=0.025)
 
 
 @pytest.mark.parametrize("chooses", [False, True])

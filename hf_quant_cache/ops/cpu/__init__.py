@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..arguments import Context, Exact, Memo, Pair, Scoring, Store, empty_states, output_width, with_contiguous_rows
+from ..arguments import Context, Exact, Memo, Pair, Scoring, Store, empty_states, with_contiguous_rows
 from ..layout import Layout, Side
 
 # After torch, so that both share one OpenMP runtime and its threads.
@@ -50,10 +50,10 @@ def attend(
     return_lse: bool,
     memo: Memo,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    _, pages, constants, _ = store
+    layout, pages, constants, _ = store
     scale, softcap, sinks, mask, causal_window, is_latent, chosen, qk_scale, v_scale = scoring
     batch, heads, steps, _ = query.shape
-    output = query.new_empty(batch, steps, heads, output_width(store.layout, is_latent))
+    output = query.new_empty(batch, steps, heads, (layout.keys if is_latent else layout.values).width)
     lse = query.new_empty(batch, steps, heads, dtype=torch.float32) if return_lse else None
     keys, values = new or own or (None, None)
     sinks = None if sinks is None else sinks.float()

@@ -8,7 +8,7 @@
 #include "rotation.h"
 
 /* The widest vectors are through a chunk so soon that a longer one saves them about a tenth. */
-enum { CHUNK = LANES == 16 ? 256 : 128, FLOAT_CHUNK = 64 };
+enum { CHUNK = LANES == 16 ? 256 : 128, FLOAT_CHUNK = 64, WHOLE_PAGE = 64 };
 enum { CHUNK_TILES = CHUNK / TILE, MAX_SPANS = 2 * CHUNK_TILES + 1 };
 _Static_assert((int64_t)LARGEST_SHORT * 255 * CHUNK <= INT32_MAX, "A sum over a chunk's values must fit 32 bits.");
 
@@ -40,7 +40,7 @@ typedef struct {
     bool has_centres;
     int tokens;                             /* Of a chunk of floats, before it was made whole. */
     const int16_t *exact_rows[FLOAT_CHUNK]; /* NULL for a chosen token that has only its codes... */
-    const uint8_t *records[FLOAT_CHUNK];    /* ...which are here. */
+    const uint8_t *records[FLOAT_CHUNK];    /* ...which are here. Or those of whole pages. */
     int64_t positions[FLOAT_CHUNK];         /* Of chosen tokens, which have no runs. */
     const Array *own;
 } Chunk;
@@ -84,13 +84,66 @@ INLINE void begin_chunk(Chunk *chunk, Source source, int64_t tokens) {
     chunk->has_dead = chunk->has_centres = false;
 }
 
-/* The `tiles` from position `first` on, of which the `wanted` positions take part unless they are exact. */
+/* Of coded tokens from position `first` on, only the `wanted` ones take part, and not if they are exact. */
+INLINE void keep_wanted(Chunk *chunk, const Head *head, int64_t first, Range wanted) {
+    const Range all = {first, first + chunk->count};
+    wanted = overlap(wanted, all);
+    chunk->runs[0] = (Run){wanted, (int)(wanted.start - first)};
+    if (size_of(wanted) == chunk->count && !size_of(overlap(head->firsts, all))) return;
+    kill_tokens(chunk, 0, wanted.start - first);
+    kill_tokens(chunk, wanted.stop - first, CHUNK);
+    kill_tokens(chunk, head->firsts.start - first, head->firsts.stop - first);
+}
+
+/* Where a record's scales and centres start. The last side of a view is stored as the values. */
+INLINE int codes_stop(const Layout *layout) {
+    return tile_offset(&layout->sides[layout->roles - 1], layout->page_tokens);
+}
+
+/* Where the first head of some consecutive pages is. */
+typedef struct {
+    int64_t first; /* A position. */
+    int count;
+    const uint8_t *records[CHUNK / WHOLE_PAGE];
+} Pages;
+
+/* Up to `most` of the pages from position `first` on. It skips missing ones at the start, and stops at any other. */
+INLINE void find_pages(Pages *pages, const Head *head, int64_t first, int64_t stop, int most) {
+    pages->first = first, pages->count = 0;
+    for (; first < stop && pages->count < most; first += WHOLE_PAGE) {
+        if ((pages->records[pages->count] = record_of(head, first))) pages->count++;
+        else if (pages->count) return;
+        else pages->first += WHOLE_PAGE;
+    }
+}
+
+/* The head whose records are `offset` bytes after those of `pages`. Its sides get only their tiles. */
+INLINE void open_whole_pages(Chunk *chunk, const Head *head, const Pages *pages, size_t offset, Range wanted) {
+    begin_chunk(chunk, CODED_TOKENS, pages->count * WHOLE_PAGE);
+    chunk->pages = pages->count;
+    const Layout *layout = &head->context->layout;
+    for (int page = 0; page < pages->count; page++) {
+        chunk->records[page] = pages->records[page] + offset;
+        /* Once more for the scales and centres: the softmax has no other work while it waits for one. */
+        for (int at = codes_stop(layout); at < layout->page_bytes; at += CACHE_LINE)
+            prefetch(chunk->records[page] + at);
+    }
+    FOR_UNROLLED (int role = KEYS; role <= VALUES; role++) {
+        const Side *side = &layout->sides[role];
+        const uint8_t **tiles = chunk->sides[role].tiles;
+        const ptrdiff_t bytes = tile_bytes(side);
+        for (int page = 0; page < pages->count; page++)
+            FOR_UNROLLED (int t = 0; t < WHOLE_PAGE / TILE; t++)
+                *tiles++ = chunk->records[page] + side->codes_at + t * bytes;
+    }
+    keep_wanted(chunk, head, pages->first, wanted);
+}
+
+/* The `tiles` from position `first` on. */
 static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles, int64_t first, Range wanted,
                              Upcoming *upcoming) {
     const Layout *layout = &head->context->layout;
     begin_chunk(chunk, CODED_TOKENS, tiles->count * TILE);
-    wanted = overlap(wanted, (Range){first, first + chunk->count});
-    chunk->runs[0] = (Run){wanted, (int)(wanted.start - first)};
     chunk->has_centres = layout->centre_size, chunk->pages = 0;
     for (int t = 0; t < tiles->count; t++) {
         const uint8_t *record = tiles->records[t];
@@ -114,9 +167,7 @@ static void open_coded_chunk(Chunk *chunk, const Head *head, const Tiles *tiles,
         }
         if (!record) kill_tokens(chunk, t * TILE, (t + 1) * TILE);
     }
-    kill_tokens(chunk, 0, wanted.start - first);
-    kill_tokens(chunk, wanted.stop - first, CHUNK);
-    kill_tokens(chunk, head->firsts.start - first, head->firsts.stop - first);
+    keep_wanted(chunk, head, first, wanted);
 }
 
 /* A token of floats: an `exact` one, or with NULL one that needs no scale. */
@@ -169,9 +220,9 @@ static const int32_t *open_chosen_chunk(Chunk *chunk, const Head *head, const in
 }
 
 /* Fills the panel with the product's columns of one side of a chunk of codes. */
-static void fill_with_codes(Product *product, const Chunk *chunk, const Side *side) {
+static void fill_with_codes(Products kind, Product *product, const Chunk *chunk, const Side *side) {
     product->steps = (side->is_value ? chunk->count : side->padded_width) / 4 * steps_per_word(side->exponent_bits);
-    unpack_tiles(product, product->panel, chunk->sides[side->role].tiles, chunk->count / TILE, side);
+    unpack_tiles(kind, product, chunk->sides[side->role].tiles, chunk->count / TILE, side);
     /* Only e5m2 has codes that do not read as finite, and a weight of 0 does not hide those. */
     if (side->is_value && side->exponent_bits == 5 && chunk->has_dead)
         for (int token = 0; token < chunk->count; token++)
@@ -211,18 +262,29 @@ static void fill_with_floats(Product products[ROLES], Chunk *chunk, const Head *
         }
 }
 
+/* Lists the records that are `offset` bytes after those of `pages`, in the order of need. */
+INLINE void list_records(Span *span, const Pages *pages, size_t offset, const Layout *layout) {
+    const size_t values_at = layout->sides[VALUES].codes_at, stop = codes_stop(layout);
+    const Span parts[] = {{0, values_at}, {stop, layout->page_bytes}, {values_at, stop}};
+    FOR_UNROLLED (int part = 0; part < 3; part++)
+        for (int page = 0; page < pages->count; page++) {
+            const uintptr_t record = (uintptr_t)pages->records[page] + offset;
+            *span++ = (Span){record + parts[part].start, record + parts[part].stop};
+        }
+    *span = (Span){0};
+}
+
 /* Lists the memory of some tiles in up to `MAX_SPANS` spans, in the order of need: scales and centres come first. */
 static void list_spans(Span *span, const Tiles *tiles, const Layout *layout) {
     const Side *stored[] = {&layout->sides[KEYS], &layout->sides[layout->roles - 1]};
-    const int codes_stop = tile_offset(stored[VALUES], layout->page_tokens);
     for (int are_codes = 0; are_codes < 2; are_codes++)
         for (int t = 0; t < tiles->count; t++) {
             const uintptr_t record = (uintptr_t)tiles->records[t];
             const int slot = tiles->slots[t], stop = (int)min64(slot + (tiles->count - t) * TILE, layout->page_tokens);
             if (!record || (t && slot)) continue;
             if (layout->page_tokens <= CHUNK)
-                *span++ = are_codes ? (Span){record, record + codes_stop}
-                                    : (Span){record + codes_stop, record + layout->page_bytes};
+                *span++ = are_codes ? (Span){record, record + codes_stop(layout)}
+                                    : (Span){record + codes_stop(layout), record + layout->page_bytes};
             else
                 for (int is_value = 0; is_value < 2; is_value++) {
                     const Side *side = stored[is_value];

@@ -2,9 +2,12 @@
 #ifndef HQC_JOB_H
 #define HQC_JOB_H
 
-#include "softmax.h"
+#include "whole_pages.h"
 
-enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_TOKENS = 512, TASKS_PER_THREAD = 4, BYTE_PRODUCT_TOKENS = 1024 };
+enum { BLOCK_ROWS = 128, SLICE = 32, MIN_SPLIT_TOKENS = 512, TASKS_PER_THREAD = 4, COARSE_WEIGHT_TOKENS = 1024 };
+/* A chunk of whole pages and the next one fit the first-level cache. More rows gain more from a longer chunk. */
+enum { WHOLE_PAGE_BYTES = 20 * 1024, WHOLE_PAGE_ROWS = 8, MAX_BLOCK_HEADS = 8 };
+_Static_assert(MAX_BLOCK_HEADS *WHOLE_PAGE_ROWS <= BLOCK_ROWS, "A workspace must hold a block's rows.");
 enum { PARALLEL_SCORES = 4096 }; /* Fewer do not pay for waking a thread. */
 
 /* Attention's view of the sides. A latent is stored once, as keys, and shows as the values too. The rotary part of its
@@ -25,10 +28,13 @@ static Context view_for(const Context *stored, const Attention *attention) {
 typedef struct {
     const Context *context;
     const Attention *attention;
-    Products kinds[ROLES]; /* For the codes of each side. */
+    Products kinds[ROLES];               /* For the codes of each side. */
+    DirectProduct *const *direct[ROLES]; /* NULL where the codes go through a panel. */
     int64_t group, steps, rows, block_rows, blocks, splits, beat_bytes;
     int64_t band_rows,
         band_blocks; /* A block lies within one band: the rows that have the same tokens to choose from. */
+    int whole_pages; /* How many a chunk has, or 0 if it is made of tiles. */
+    int block_heads; /* How many neighbouring heads a block has the rows of. */
     int threads;
     char *spaces; /* A workspace of `space_size` bytes for each thread. */
     size_t space_size;
@@ -36,15 +42,19 @@ typedef struct {
 } Job;
 
 /* Weights of one byte err far less than narrow codes do, once the exact tokens and the centres have taken the largest
- * probabilities and what all keys share. A short context has no time to gain. */
+ * probabilities and what all keys share. So do those of bfloat16, beside fp8 codes. A short context has no time to
+ * gain. */
 INLINE Products products_for(const Side *side, const Context *context, int64_t tokens) {
+#ifdef HQC_BFLOAT_PRODUCTS
+    if (side->exponent_bits == 4 && tokens >= COARSE_WEIGHT_TOKENS && has_bfloat_products()) return BFLOAT_PRODUCTS;
+#endif
     if (side->exponent_bits) return HALF_PRODUCTS;
 #ifdef HQC_BYTE_PRODUCTS
     /* Narrow sums over more channels would need coarser weights. */
     const bool fits = side->is_value || !HAS_NARROW_BYTE_SUMS || side->padded_width << side->bits <= 4096;
-    if (side->bits < 8 && fits && context->marks && tokens >= BYTE_PRODUCT_TOKENS) return BYTE_PRODUCTS;
+    if (side->bits < 8 && fits && context->marks && tokens >= COARSE_WEIGHT_TOKENS) return BYTE_PRODUCTS;
 #endif
-    return FINE_PRODUCTS;
+    return fine_products(side->is_value);
 }
 
 static int64_t longest_of(const Context *context) {
@@ -54,14 +64,43 @@ static int64_t longest_of(const Context *context) {
     return longest;
 }
 
-/* A chunk's bytes, over the beats of one team's work on it. */
+/* Of the products of one team with some tokens. */
+static int64_t product_beats(const Job *job, int tokens) {
+    const Layout *layout = &job->context->layout;
+    int64_t beats = 0;
+    for (int role = 0; role < layout->roles; role++)
+        beats += tokens * layout->sides[role].padded_width / (job->kinds[role] == BYTE_PRODUCTS ? 128 : 64);
+    return beats;
+}
+
+/* A chunk's bytes over the beats of the work on it, and a little more for those that overshoot the end of a span. */
 static int64_t bytes_per_beat(const Job *job) {
     const Layout *layout = &job->context->layout;
-    int64_t beats = 4 * CHUNK_TILES + (8 + 3 * min64(job->rows, MAX_ROWS)) * SOFTMAX_BEATS * CHUNK / LANES /
-                                          4; /* Opening it, and the softmax. */
-    for (int role = 0; role < layout->roles; role++)
-        beats += CHUNK * layout->sides[role].padded_width / (job->kinds[role] == BYTE_PRODUCTS ? 128 : 64);
+    int64_t beats = 0;
+    if (job->whole_pages) {
+        for (int64_t rows = job->rows; rows > 0; rows -= MAX_ROWS)
+            beats += product_beats(job, WHOLE_PAGE) + page_softmax_beats((int)min64(rows, MAX_ROWS));
+        return min64(layout->page_bytes * 17 / 16 / beats + 1, CACHE_LINE);
+    }
+    beats = 4 * CHUNK_TILES + (8 + 3 * min64(job->rows, MAX_ROWS)) * SOFTMAX_BEATS * CHUNK / LANES / 4;
+    beats += product_beats(job, CHUNK);
     return min64((int64_t)layout->page_bytes * CHUNK / layout->page_tokens / beats + 2, CACHE_LINE);
+}
+
+/* How many pages a chunk has, if it can be made of whole ones. */
+static int whole_pages_for(const Job *job) {
+    const Layout *layout = &job->context->layout;
+    const bool is_plain = layout->centre_size < 2 && !job->attention->is_latent && !job->attention->has_chosen;
+    if (!is_plain || layout->page_tokens != WHOLE_PAGE || job->rows > WHOLE_PAGE_ROWS) return 0;
+    return (int)max64(min64(WHOLE_PAGE_BYTES / layout->page_bytes, CHUNK / WHOLE_PAGE), 1);
+}
+
+/* As many as leave the threads enough long tasks. */
+static int block_heads_for(const Job *job, int64_t tokens, int64_t wanted_tasks) {
+    const int64_t heads = job->context->layout.heads, splits = max64(tokens / (2 * MIN_SPLIT_TOKENS), 1);
+    for (int count = MAX_BLOCK_HEADS; job->whole_pages && count > 1; count--)
+        if (heads % count == 0 && job->context->batch * heads / count * splits >= wanted_tasks) return count;
+    return 1;
 }
 
 static Job plan_job(const Context *context, const Attention *attention) {
@@ -75,12 +114,17 @@ static Job plan_job(const Context *context, const Attention *attention) {
     const int64_t longest = attention->has_chosen ? attention->chosen.shape[3] : longest_of(context);
     for (int role = 0; role < layout->roles; role++)
         job.kinds[role] = products_for(&layout->sides[role], context, longest);
+    job.whole_pages = whole_pages_for(&job);
+    for (int role = 0; job.block_rows <= DIRECT_ROWS && role < layout->roles; role++)
+        job.direct[role] = direct_products(job.kinds[role], &layout->sides[role]);
     job.beat_bytes = bytes_per_beat(&job);
-    const int64_t heads = context->batch * layout->heads, blocks = heads * job.blocks;
+    const int64_t heads = context->batch * layout->heads;
     const int threads = (double)heads * job.rows * (longest + job.steps) > PARALLEL_SCORES ? context->threads : 1;
+    const int64_t wanted_tasks = threads == 1 ? 1 : TASKS_PER_THREAD * threads;
+    job.block_heads = block_heads_for(&job, longest, wanted_tasks);
+    const int64_t blocks = heads / job.block_heads * job.blocks;
     /* Enough splits to keep the threads even, and no more: nothing has prefetched a split's first chunk. */
-    const int64_t wanted_splits = threads == 1 ? 1 : (TASKS_PER_THREAD * threads + blocks - 1) / blocks;
-    job.splits = max64(min64(longest / MIN_SPLIT_TOKENS, wanted_splits), 1);
+    job.splits = max64(min64(longest / MIN_SPLIT_TOKENS, (wanted_tasks + blocks - 1) / blocks), 1);
     job.threads = (int)min64(threads, blocks * job.splits);
     return job;
 }

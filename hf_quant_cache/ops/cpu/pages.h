@@ -81,23 +81,41 @@ INLINE const float *constants_of(const Context *context, const Side *side, int64
     return context->constants + head * context->constants_stride + side->constants_at;
 }
 
-/* Of the tile that starts at `slot`. The zero points count levels, and `is_centred` is all ones or 0. */
+/* Where a side's tokens have their scales: in the words of a record, or with NULL all in `scale`. */
+typedef struct {
+    const uint8_t *words;
+    float scale, zero, zero_unit;
+} ScaleSource;
+
+INLINE ScaleSource scale_source(const uint8_t *record, const Head *head, const Side *side) {
+    if (side->is_dynamic) return (ScaleSource){record + side->words_at, 0, level_of_zero(side), zero_unit(side)};
+    const float *constants = constants_of(head->context, side, head->head);
+    return (ScaleSource){NULL, constants[0], constants[1] + level_of_zero(side)};
+}
+
+/* The zero points count levels, and `is_centred` is all ones or 0. */
+typedef struct {
+    Floats scales, zeros;
+    Ints is_centred;
+} TokenScales;
+
+INLINE TokenScales load_token_scales(ScaleSource source, int slot) {
+    if (!source.words) return (TokenScales){splat(source.scale), splat(source.zero)};
+    const Ints words = LOAD(Ints, source.words + 4 * slot);
+    const Floats zeros = CONVERT((Ints)((Words)words << 24), Floats);
+    return (TokenScales){(Floats)(words & (int32_t)SCALE_BITS),
+                         multiply_add(zeros, splat(source.zero_unit * 0x1p-24f), splat(source.zero)), words >> 31};
+}
+
+/* Of the tile that starts at `slot`. */
 INLINE void load_tile_scales(float *restrict scales, float *restrict zeros, int32_t *restrict is_centred,
                              const uint8_t *record, int slot, const Head *head, const Side *side) {
+    const ScaleSource source = scale_source(record, head, side);
     FOR_UNROLLED (int i = 0; i < TILE; i += LANES) {
-        Floats scale, zero;
-        Ints words = {0};
-        if (side->is_dynamic) {
-            words = LOAD(Ints, record + side->words_at + 4 * (slot + i));
-            scale = (Floats)(words & (int32_t)SCALE_BITS);
-            zero = CONVERT((Ints)((Words)words << 24), Floats) * (zero_unit(side) * 0x1p-24f);
-        } else {
-            const float *constants = constants_of(head->context, side, head->head);
-            scale = splat(constants[0]), zero = splat(constants[1]);
-        }
-        STORE(scales + i, scale);
-        STORE(zeros + i, zero + level_of_zero(side));
-        STORE(is_centred + i, words >> 31);
+        const TokenScales tokens = load_token_scales(source, slot + i);
+        STORE(scales + i, tokens.scales);
+        STORE(zeros + i, tokens.zeros);
+        STORE(is_centred + i, tokens.is_centred);
     }
 }
 

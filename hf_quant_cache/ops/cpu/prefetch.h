@@ -6,14 +6,7 @@
 
 #include "vectors.h"
 
-/* Into the second-level cache: the first would lose the lines in use. */
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
-
-/* From there into the first-level cache, one strip ahead, so that no load waits for the second. Narrower vectors take
- * long enough over a line as it is. */
-INLINE void prefetch_soon(const uint8_t *address, const int bytes) {
-    FOR_UNROLLED (int i = 0; LANES == 16 && i < bytes; i += CACHE_LINE) __builtin_prefetch(address + i, 0, 3);
-}
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }
 
 typedef struct {
     uintptr_t start, stop;

@@ -259,8 +259,8 @@ INLINE Floats store_row_as(const Products kind, void *restrict weights, const fl
     return (sums[0] + sums[1]) * unit;
 }
 
-/* Sets `coded` from `floats`. */
-static void round_query(Query *query, Products kind, const Side *keys) {
+/* Sets `coded` from `floats`, which have been multiplied by `scale`. */
+static void round_query(Query *query, Products kind, const Side *keys, float scale) {
     const int width = keys->padded_width;
     float ordered[MAX_WIDTH];
 #define REORDER(BITS) \
@@ -279,6 +279,7 @@ static void round_query(Query *query, Products kind, const Side *keys) {
     const Floats bounds = reduce_rows(
         LARGEST_MAGNITUDE, (Floats[MAX_ROWS]){largest, greater(narrow_totals(positive), narrow_totals(negative))});
     query->unit = weight_units(kind, keys->bits, width, bounds, splat(bounds[1]))[0];
+    if (kind == BFLOAT_PRODUCTS && isnormal(scale)) query->unit = scale; /* A bfloat16 model's query stays exact. */
     query->sum = lane_sum(store_row_as(kind, query->coded, ordered, NULL, width, query->unit, NULL));
 }
 

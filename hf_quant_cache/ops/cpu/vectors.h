@@ -129,7 +129,11 @@ INLINE void transpose_pieces(Words *x) {
 
 /* Lane `i` of `x[k]` becomes word `k` of the line at `lines + i * stride`. */
 INLINE void load_across_lines(Words x[4], const uint8_t *lines, ptrdiff_t stride) {
-    FOR_UNROLLED (int i = 0; i < 4; i++) x[i] = load_pieces(lines + i * stride, 4 * stride);
+    FOR_UNROLLED (int i = 0; i < 4; i++, lines += stride) {
+        /* Else a loop around this keeps a pointer for every line, most of them on the stack. */
+        if (!__builtin_constant_p(stride)) __asm__("" : "+r"(lines));
+        x[i] = load_pieces(lines, 4 * stride);
+    }
     transpose_words(x);
 }
 

@@ -53,3 +53,32 @@ INLINE Ints add_byte_products(Ints sums, Words levels, Words weights) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)levels, (__m512i)weights);
 }
 INLINE Ints widen_byte_sums(Ints sums) { return sums; }
+
+/* One factor of a byte product is unsigned. Codes of 8 bits are not, so their weights are. */
+#define HQC_SPLIT_PRODUCTS
+enum { HAS_UNSIGNED_WEIGHTS = true };
+INLINE Bytes even_bytes_first(Bytes x) {
+    return (Bytes)_mm512_shuffle_epi8((__m512i)x, _mm512_set4_epi32(0x0F0D0B09, 0x0E0C0A08, 0x07050301, 0x06040200));
+}
+
+/* These are for processors with `has_bfloat_products`. As assembly they need no build of their own. */
+#define HQC_BFLOAT_PRODUCTS
+/* Only AMD's are known to be faster than their products of floats. */
+INLINE bool has_bfloat_products(void) {
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+}
+/* Adds to each lane the products of its two bfloat16 numbers. */
+INLINE Floats add_bfloat_products(Floats sums, Words a, Words b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+INLINE Words to_bfloats(Floats a, Floats b) {
+    Words both;
+    __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(a), "v"(b));
+    return both;
+}
+/* Each byte becomes the entry of `table` that its lower 7 bits name. */
+INLINE Words look_up_bytes(Words bytes, const Bytes table[2]) {
+    __asm__("vpermi2b %2, %1, %0" : "+v"(bytes) : "v"(table[0]), "vm"(table[1]));
+    return bytes;
+}

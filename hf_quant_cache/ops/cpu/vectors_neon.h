@@ -35,7 +35,7 @@ INLINE Ints add_short_products(Ints sums, Shorts a, Shorts b) {
 #ifdef __ARM_FEATURE_DOTPROD
 #define HQC_BYTE_PRODUCTS
 #define HQC_SPLIT_PRODUCTS /* The levels may be negative too. */
-enum { HAS_NARROW_BYTE_SUMS = false };
+enum { HAS_NARROW_BYTE_SUMS = false, HAS_UNSIGNED_WEIGHTS = false };
 INLINE Bytes even_bytes_first(Bytes x) {
     return vqtbl1q_u8(x, (Bytes){0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15});
 }
