@@ -205,8 +205,9 @@ def attention_kernel(
         owner = sequence.to(tl.int64) * chosen_heads + head % chosen_heads
         own_chosen = chosen + (owner * steps + first_row // step_rows) * chosen_count
     rows = Rows(
-        first_position + step, mask_rows, causal_window, softcap, start, stop, exact_from, own_chosen, chosen_count
-    )
+        first_position + step, mask_rows, h.origin, columns, causal_window, softcap, start, stop, exact_from,
+        own_chosen, chosen_count,
+    )  # fmt: skip
     score_unit = scale * (1.0 if T.has_softcap else LOG2_E)
     source = state_rows(query, sequence, query_heads, step), is_row, query_heads, score_unit
     q = _load_query(h, source, qk_scale, True, L, T)

@@ -19,6 +19,8 @@ class Rows(NamedTuple):
 
     positions: tl.tensor
     mask: tl.tensor  # Pointers to the entries for position 0: one for each row, or one for all.
+    origin: tl.tensor  # The position of the mask's first column...
+    columns: tl.tensor  # ...and how many it has.
     causal_window: tl.tensor
     softcap: tl.tensor
     start: tl.tensor  # No row sees a stored token outside `[start, stop)`.
@@ -81,6 +83,28 @@ def normalised(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _mask_entries(positions: tl.tensor, rows: Rows, T: tl.constexpr) -> tl.tensor:
+    """`[rows | 1, tokens]`, and anything outside the mask's columns.
+
+    Its load must wait for no other, such as the block table's: that would cost the loop one of its buffers.
+    """
+    start = rows.mask[:, None] if T.mask_has_rows else rows.mask
+    is_column = (positions - rows.origin).to(tl.uint32) < rows.columns.to(tl.uint32)
+    DTYPE: tl.constexpr = tl.int8 if start.dtype.element_ty == tl.int1 else start.dtype.element_ty
+    BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
+    if BYTES >= 4 or (T.mask_has_rows and T.rows > 16):
+        entries = tl.load(start + positions, is_column)
+    else:
+        # Only whole words are fetched ahead. So each entry is cut from the aligned one that holds it.
+        skew = (start.to(tl.int64) & 3).to(tl.int32)
+        offsets = positions * BYTES + skew
+        words = (start - skew // BYTES).to(tl.pointer_type(tl.int32))
+        entries = tl.load(words + (offsets >> 2), is_column) >> (offsets & 3) * 8
+        entries = entries.to(tl.int8 if BYTES == 1 else tl.int16).to(DTYPE, bitcast=True)
+    return entries
+
+
+@triton.jit
 def restrict(
     scores: tl.tensor, is_seen: tl.tensor, positions: tl.tensor, rows: Rows, IS_CAUSAL: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
@@ -88,13 +112,13 @@ def restrict(
     if T.has_softcap:
         scores = _soft_cap(scores, rows.softcap) * LOG2_E
     if T.has_mask:
-        entries = tl.load((rows.mask[:, None] if T.mask_has_rows else rows.mask) + positions, mask=is_seen, other=0)
+        entries = _mask_entries(positions, rows, T)
         if entries.dtype.is_floating():
             bias = entries.to(tl.float32) * LOG2_E
             scores += bias
             is_seen &= bias != float("-inf")
         else:
-            is_seen = entries != 0
+            is_seen &= entries != 0
     if IS_CAUSAL:
         is_seen &= (rows.positions[:, None] - positions).to(tl.uint32) < rows.causal_window.to(tl.uint32)
     return tl.where(is_seen, scores, float("-inf")), is_seen
