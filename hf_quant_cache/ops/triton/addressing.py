@@ -185,9 +185,8 @@ def load_either_exact(
     h: Head, positions: tl.tensor, in_firsts: tl.tensor, in_recents: tl.tensor, L: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     """`load_exact` for positions of which none is wanted from both places."""
-    early, early_scales = load_exact(first_rows(h, positions, L), in_firsts, S)
-    late, late_scales = load_exact(recent_rows(h, positions, L), in_recents, S)
-    return early | late, early_scales + late_scales
+    rows = tl.where(in_firsts, first_rows(h, positions, L), recent_rows(h, positions, L))
+    return load_exact(rows, in_firsts | in_recents, S)
 
 
 @triton.jit

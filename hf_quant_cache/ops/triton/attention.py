@@ -33,6 +33,7 @@ from .rotation import rotate_query, unrotate
 from .rounding import round_to
 from .softmax import LOG2_E, Query, Rows, add_tokens, log_sum_exp, normalised, product, restrict
 from .splits import merge_splits
+from .unpacking import plain_halves
 from .writing import new_states, write_codes, write_exact
 
 
@@ -40,14 +41,17 @@ from .writing import new_states, write_codes, write_exact
 def _exact_scores(q: tl.tensor, scale: tl.tensor, exact: tl.tuple, T: tl.constexpr) -> tl.tensor:
     """These keys have no centre, so a large offset would use up float16's 11 bits. Two bytes lose nothing."""
     keys, key_scales = exact
-    scores = product(q, tl.trans((keys & -256).to(tl.float16)), None, T)
-    return product(q, tl.trans((keys & 255).to(tl.float16)), scores, T) * scale[:, None] * key_scales[None, :]
+    scores = tl.zeros((q.shape[0], keys.shape[0]), tl.float32)
+    for byte in tl.range(0, 2, num_stages=1, disable_licm=True):  # Or the whole query would stay in registers.
+        part = (keys & (-byte ^ -256).to(tl.int16)).to(tl.float16)
+        scores = product(q, tl.trans(plain_halves(part, T.output)), scores, T)
+    return scores * scale[:, None] * key_scales[None, :]
 
 
 @triton.jit
 def _add_exact_tokens(state: tl.tuple, h: Head, rows: Rows, q: Query, L: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     chosen = chosen_exact_tokens(h, rows) if T.has_chosen else None
-    for first in tl.range(0, EXACT_TOKENS, T.float_block, num_stages=1):
+    for first in tl.range(0, EXACT_TOKENS, T.float_block, num_stages=1, disable_licm=True):
         index = first + tl.arange(0, T.float_block)
         positions = tl.where(index < FIRST_TOKENS, h.first + index, rows.exact_from + index - FIRST_TOKENS)
         is_live = (positions >= rows.start) & (positions < rows.stop) & find_pages(h, positions, L)[1]
@@ -63,7 +67,8 @@ def _add_exact_tokens(state: tl.tuple, h: Head, rows: Rows, q: Query, L: tl.cons
         scores, is_seen = restrict(scores, is_held, positions[None, :], rows, T.is_history_causal, T)
         values, value_scales = load_either_exact(h, positions, in_firsts, in_recents, L, T.output)
         # In the range of 8-bit codes, so that the weights of both kinds of token fit float16 together.
-        state = add_tokens(state, scores, is_seen, values.to(tl.float16) * 2.0**-8, value_scales * 256, T)
+        values = plain_halves(values.to(tl.float16) * 2.0**-8, T.output)
+        state = add_tokens(state, scores, is_seen, values, value_scales * 256, T)
     return state
 
 

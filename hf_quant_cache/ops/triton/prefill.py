@@ -7,7 +7,7 @@ from .addressing import FIRST_TOKENS, TILE, Head, find_pages, load_rows, locate,
 from .chosen import chosen_block
 from .decode import centre_as_half, is_coded
 from .softmax import HEADROOM, NO_SCORE, Query, Rows, add_tokens, exponent_of, normalised, power_below, restrict
-from .unpacking import load_codes, load_token_codes, unpack_token_scales
+from .unpacking import load_codes, load_token_codes, plain_halves, unpack_token_scales
 
 
 @triton.jit
@@ -55,7 +55,7 @@ def _dequantize(
     else:
         x -= (tl.load(h.constants + S.constants_at + 1) / S.half_unit).to(tl.float16)
         unit = tl.full((), S.half_unit, tl.float32)
-    return x, unit
+    return plain_halves(x, S), unit
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def add_own_tokens(
 ) -> tl.tuple:
     """`state` after positions `[start, stop)` of the step's own tokens, which have no codes."""
     keys, values, sequence, head, first_own = own
-    for first in tl.range(start, stop, T.float_block, num_stages=1):
+    for first in tl.range(start, stop, T.float_block, num_stages=1, disable_licm=True):
         positions = first + tl.arange(0, T.float_block)
         is_own, tokens = positions < stop, positions - first_own
         k, key_scales = normalised(load_rows(state_rows(keys, sequence, head, tokens), is_own, L.keys))

@@ -42,6 +42,14 @@ def _packed(codes: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def plain_halves(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`x`, hiding that it was once bytes. The compiler would lay it out for those, and load it half as fast."""
+    if S.is_packed:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], dtype=tl.float16, is_pure=False, pack=2)
+    return x
+
+
+@triton.jit
 def _fields(
     plane: tl.tensor, BITS: tl.constexpr, SHIFT: tl.constexpr, STRIDE: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
