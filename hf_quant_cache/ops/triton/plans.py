@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 
 
 # Measured best tilings, by NVIDIA's capability, the keys' format, span and whether the step is long. Paste entries from
-# `scripts/gpu_suite.py` here. Everything else is chosen from its compiled code, in `_tilings`.
+# `scripts/gpu_suite.py` here. Everything else is chosen from its compiled code, in `_untuned`.
 TUNED: dict[tuple[int, str, int, bool], Tiling] = {}
 
 
@@ -140,20 +140,31 @@ def tuning_key(layout: Layout, device: Device, is_long: bool) -> tuple[int, str,
     return device.capability, layout.keys.code_type.name, _widest(layout), is_long
 
 
+def _untuned(layout: Layout, device: Device, step: Step) -> Tiling:
+    """Chosen by the compiled code: the largest tiles that spill no registers."""
+    widest, is_nvidia = _widest(layout), device.capability > 0
+    if 0 < device.capability < 80:  # Without tensor cores, a thread holds whole lines of both operands.
+        rows = 16 if step.is_long else min(step.rows, DECODE_ROWS)
+        return Tiling(rows, 16, 8 if rows * widest > 1024 else 4, 1, min_blocks=8)
+    if not (is_nvidia or device.is_interpreted) and device.warp_threads == 32:  # RDNA holds each operand twice.
+        return Tiling(16, 16, 4 if widest <= 128 else 8, 1, min_blocks=8)
+    if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
+        return Tiling(16, 32, 4, 3, min_blocks=4)
+    if step.is_long and not (is_nvidia or device.is_interpreted):
+        return Tiling(min(max(step.rows, 16), max(8192 // widest, 16)), 32, 4, 2, min_blocks=8)
+    if step.is_long:
+        rows = min(max(step.rows, 16), max(16384 // widest, 32))
+        return Tiling(rows, 64 if widest <= 128 else 32, 8 if rows * widest > 8192 else 4, 3, min_blocks=4)
+    # A matrix instruction has 8 rows on NVIDIA, and 16 on AMD.
+    rows = min(max(step.rows, 8 if is_nvidia else 16), DECODE_ROWS)
+    planes = max(len(side.code_type.planes) for side in layout.sides)
+    is_light = is_nvidia and rows * widest <= 2048 and planes * widest <= 128 * (2 if planes == 1 else 1)
+    return Tiling(rows, 64 if widest <= 128 else 32, 2 if is_light else 4, 3)
+
+
 def _tilings(layout: Layout, device: Device, step: Step) -> Iterator[Tiling]:
     """The best first, then ones that need less and less shared memory."""
-    widest, is_nvidia = _widest(layout), device.capability > 0
-    if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
-        tiling = Tiling(16, 32, 4, 3, min_blocks=4)
-    elif step.is_long:
-        rows = min(max(step.rows, 16), max(16384 // widest, 32))
-        tiling = Tiling(rows, 64 if widest <= 128 else 32, 8 if rows * widest > 8192 else 4, 3, min_blocks=4)
-    else:
-        # A matrix instruction has 8 rows on NVIDIA, and 16 on AMD.
-        rows = min(max(step.rows, 8 if is_nvidia else 16), DECODE_ROWS)
-        planes = max(len(side.code_type.planes) for side in layout.sides)
-        is_light = is_nvidia and rows * widest <= 2048 and planes * widest <= 128 * (2 if planes == 1 else 1)
-        tiling = Tiling(rows, 64 if widest <= 128 else 32, 2 if is_light else 4, 3)
+    tiling = _untuned(layout, device, step)
     if tuned := TUNED.get(tuning_key(layout, device, step.is_long)):
         tiling = tuned._replace(rows=min(tuned.rows, tiling.rows) if step.is_long else tiling.rows)
     if layout.centre_dtype is not None:  # A block has one centre.

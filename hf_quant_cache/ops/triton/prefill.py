@@ -11,6 +11,15 @@ from .unpacking import load_codes, load_token_codes, plain_halves, unpack_token_
 
 
 @triton.jit
+def _per_token(numbers: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """float16 `[tokens, 1]`. In wide heads a thread has parts of many tokens, and should not work these out for each."""
+    numbers = numbers.to(tl.float16)
+    if S.span > 128:
+        numbers = plain_halves(numbers, S)
+    return numbers[:, None]
+
+
+@triton.jit
 def _dequantize(
     h: Head, first: tl.tensor, tokens: tl.tuple, L: tl.constexpr, S: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
@@ -42,16 +51,16 @@ def _dequantize(
             scale = tl.where(scale < 2**14 / (S.highest - S.lowest), scale, 0.0)
             unit = tl.where(largest < float("inf"), unit, largest - largest)
         if S.is_integer:
-            x -= zero.to(tl.float16)[:, None]
-        x *= (scale * S.half_unit).to(tl.float16)[:, None]
+            x -= _per_token(zero, S)
+        x *= _per_token(scale * S.half_unit, S)
         if L.is_centred:
             centre_scale *= inverse
             centre_scale = tl.where(centre_scale < 128, centre_scale, 0.0)  # Else no live token has it.
             high = centre_scale.to(tl.float16)
             if IS_SCORED:  # A large offset's score would magnify the rounding of its scale.
                 low = (centre_scale - high.to(tl.float32)).to(tl.float16)
-                x = tl.fma(tl.where(words < 0, low, 0.0)[:, None], centre, x)
-            x = tl.fma(tl.where(words < 0, high, 0.0)[:, None], centre, x)
+                x = tl.fma(_per_token(tl.where(words < 0, low, 0.0), S), centre, x)
+            x = tl.fma(_per_token(tl.where(words < 0, high, 0.0), S), centre, x)
     else:
         x -= (tl.load(h.constants + S.constants_at + 1) / S.half_unit).to(tl.float16)
         unit = tl.full((), S.half_unit, tl.float32)
