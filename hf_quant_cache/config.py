@@ -195,10 +195,6 @@ class CompressedTensorsQuantizedCacheConfig:
         return [*(layer for layer, _ in self.layer_dtypes or ()), *balanced]
 
     @classmethod
-    def _dynamic_format(cls, name: str, model_config: PreTrainedConfig | None = None) -> Self:
-        return cls.dynamic(name, model_config)
-
-    @classmethod
     def _coerce(cls, value: "Self | str | Mapping[str, Any]") -> Self:
         """The config for a cache, from any form in which one may be given. A format's name means dynamic scales."""
         if isinstance(value, str):

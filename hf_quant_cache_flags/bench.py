@@ -39,6 +39,7 @@ def bench(parser: argparse.ArgumentParser) -> None:
         **_sizes("BATCHxCONTEXT[xSTEP]"),
         help="time decode steps (default, if nothing else is asked for: 1x128 1x8000)",
     )
+    parser.add_argument("--padded", action="store_true", help="give --decode a mask that hides the first token")
     parser.add_argument("--prefill", type=positive_int, nargs="+", default=[], metavar="TOKENS", help="time prefills")
     parser.add_argument(
         "--kernel", **_sizes("BATCHxKV_HEADSxGROUPxDIMxTOKENS"), help="time one layer's attention beside SDPA"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats import STORED_TYPES
+from ..ops.first_use import has_failed
 from ..ops.layout import Layout
 from ..ops.self_check import sample_layout
 from .host_time import time_host
@@ -46,7 +47,9 @@ def time_steps(
     timings = per_call({name: kernel.step for name, kernel in kernels.items()}, layers.calls, rounds, device)
     best = min(sdpa, key=lambda name: timings[name].median)
     for name, columns in beside_first({name: timings[name] for name in (best, *dtypes)}).items():
-        yield {"context": context, "step": steps, "cache": name} | columns
+        is_torch = name in dtypes and has_failed(torch.empty(0, device=device).device, sizes.layout(name))
+        note = "kernel failed" if is_torch else None
+        yield {"context": context, "step": steps, "cache": name} | columns | {"note": note}
 
 
 def summary(dtypes: Sequence[str], rows: Sequence[Row]) -> Iterator[Row]:

@@ -7,9 +7,7 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
-from multiprocessing import get_context
 from operator import itemgetter
 from pathlib import Path
 from statistics import geometric_mean
@@ -18,12 +16,15 @@ from typing import NamedTuple
 import torch
 
 from ..formats import CODE_TYPES
-from ..ops.self_check import Trial
+from ..ops import plan
+from ..ops.first_use import BACKEND_VARIABLE
+from ..ops.self_check import DECODE_HISTORY, Trial
 from ..ops.triton import attending, plans
 from ..ops.triton.device import describe
 from ..ops.triton.plans import Tiling
 from ..ops.triton.scratch import scratch_of
 from .gpu_steps import LLAMA, TOY, Sizes
+from .isolation import faults_of
 from .measuring import graphed, interleaved
 from .report import Row
 
@@ -50,22 +51,23 @@ def _use(subject: Subject, tiling: Tiling | None) -> None:
     plans.TUNED.clear()
     plans.TUNED.update(_PRESENT | ({subject.key: tiling} if tiling else {}))
     attending.plans.clear()
+    plan._lasting.cache_clear()  # It remembers each signature's kernel.
 
 
 _PRESENT = dict(plans.TUNED)
 
 
-def _fault(subject: Subject, tiling: Tiling | None) -> str | None:
+def adopt(entries: list[list]) -> None:
+    """Use the best tilings of an earlier run: `best` in its JSON."""
+    plans.TUNED.update({tuple(key): Tiling(*tiling) for key, tiling in entries})
+
+
+def _check(subject: Subject, tiling: Tiling | None) -> None:
     """Compares it with the reference, which also leaves it compiled in Triton's cache on disk."""
-    torch.set_num_threads(1)
     _use(subject, tiling)
-    try:
-        lengths = (TOY.long_context,) if subject.sizes == TOY else ()
-        trial = Trial("triton", subject.device, subject.sizes.layout(subject.dtype), *lengths)
-        trial.prefill() if subject.is_long else trial.decode()
-    except Exception as error:
-        return f"{type(error).__name__}: {str(error)[-300:]}"
-    return None
+    history = TOY.long_context if subject.sizes == TOY else DECODE_HISTORY
+    trial = Trial("triton", subject.device, subject.sizes.layout(subject.dtype), history)
+    trial.prefill() if subject.is_long else trial.decode()
 
 
 @torch.no_grad()
@@ -87,7 +89,7 @@ def _timed(subject: Subject, tilings: list[Tiling | None], rounds: int) -> Itera
             own["{2}x{0}x{1}".format(*case)] = timing.median / layers.calls
     for tiling, own in zip(tilings, times, strict=True):
         relative = geometric_mean(own.values()) / geometric_mean(times[0].values())
-        yield {"tiling": repr(tiling), "ms": own, "relative_time": relative}
+        yield {"tiling": tiling, "ms": own, "relative_time": relative}
 
 
 def main() -> None:
@@ -99,30 +101,25 @@ def main() -> None:
     if not (arguments.toy or torch.cuda.is_available()):
         parser.error("this needs a GPU")
     sizes, device = (TOY, torch.device("cpu")) if arguments.toy else (LLAMA, torch.device("cuda", 0))
-    subjects = [Subject(dtype, is_long, sizes, device) for is_long in (False, True) for dtype in arguments.dtypes]
-    results: dict[str, list] = {"entries": [], "plans": []}
-    workers = 1 if arguments.toy else min(max((os.cpu_count() or 1) - 2, 1), 14)
-    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        for is_long in (False, True):  # Decoding matters more, so it does not wait for the other kernels to compile.
-            tilings = [None, *(PREFILL if is_long else DECODE)][: 2 if arguments.toy else None]
-            chosen = [subject for subject in subjects if subject.is_long == is_long]
-            checks = {pair: pool.submit(_fault, *pair) for pair in product(chosen, tilings)}
-            faults = {pair: check.exception() or check.result() for pair, check in checks.items()}
-            for subject in chosen:
-                failed = {tiling: str(fault) for tiling in tilings if (fault := faults[subject, tiling])}
-                rows: list[Row] = [{"tiling": repr(tiling), "fault": fault} for tiling, fault in failed.items()]
-                if right := [tiling for tiling in tilings if tiling not in failed]:
-                    rounds = 1 if arguments.toy else 9
-                    timed = sorted(
-                        _timed(subject, right + _in_two_waves(right), rounds), key=itemgetter("relative_time")
-                    )
-                    rows += timed
-                    entry = _entry(subject, timed[0], is_needed=None in failed)
-                    results["entries"].append(entry)
-                    print(entry, flush=True)
-                results["plans"] += [{"dtype": subject.dtype, "is_long": is_long} | row for row in rows]
-                if arguments.json:
-                    Path(arguments.json.name).write_text(json.dumps(results, indent=1) + "\n")
+    os.environ[BACKEND_VARIABLE] = "triton"  # Each tiling has its check here, and must not give way to torch.
+    results: dict[str, list] = {"entries": [], "best": [], "plans": []}
+    for is_long in (False, True):  # Decoding matters more, so it does not wait for the other kernels to compile.
+        tilings = [None, *(PREFILL if is_long else DECODE)][: 2 if arguments.toy else None]
+        subjects = [Subject(dtype, is_long, sizes, device) for dtype in arguments.dtypes]
+        faults = dict(faults_of(_check, product(subjects, tilings)))
+        for subject in subjects:
+            failed = {tiling: fault for tiling in tilings if (fault := faults[subject, tiling])}
+            rows: list[Row] = [{"tiling": tiling, "fault": fault} for tiling, fault in failed.items()]
+            if right := [tiling for tiling in tilings if tiling not in failed]:
+                timed = list(_timed(subject, right + _in_two_waves(right), 1 if arguments.toy else 9))
+                rows, best = rows + timed, min(timed, key=itemgetter("relative_time"))
+                is_better = None in failed or best["relative_time"] <= WORTHWHILE
+                results["best"] += [(subject.key, best["tiling"])] if is_better else []
+                results["entries"].append(entry := _entry(subject, best, is_better, is_needed=None in failed))
+                print(entry, flush=True)
+            results["plans"] += [{"dtype": subject.dtype, "is_long": is_long} | row for row in rows]
+            if arguments.json:
+                Path(arguments.json.name).write_text(json.dumps(results, indent=1) + "\n")
 
 
 def _in_two_waves(tilings: list[Tiling | None]) -> list[Tiling | None]:
@@ -130,10 +127,10 @@ def _in_two_waves(tilings: list[Tiling | None]) -> list[Tiling | None]:
     return [tiling._replace(waves=2) for tiling in tilings if tiling]
 
 
-def _entry(subject: Subject, best: Row, is_needed: bool) -> str:
+def _entry(subject: Subject, best: Row, is_better: bool, is_needed: bool) -> str:
     if is_needed:
         return f"{subject.key}: {best['tiling']},  # The present plan failed its check."
-    if best["relative_time"] > WORTHWHILE:
+    if not is_better:
         return f"# {subject.key}: the present plan is as fast as any."
     return f"{subject.key}: {best['tiling']},  # {best['relative_time']:.2f} of the present plan's time."
 

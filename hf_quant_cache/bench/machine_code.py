@@ -9,19 +9,15 @@ import argparse
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Any
+from itertools import chain
+from pathlib import Path
 
 import torch
+from triton.runtime.cache import get_cache_manager
 
-from .. import ops
-from ..formats import STORED_TYPES
-from ..ops.self_check import empty_sequences, sample_layout
 from .absent_gpu import TARGETS, Launch, absent_gpu, cuobjdump
-
-USUAL_OPERATIONS = ("write", "scatter", "read", "decode", "prefill")
+from .variants import CASE_FORM, operations, parse_case
 
 
 @dataclass
@@ -36,38 +32,7 @@ class Figures:
     # In attention's inner loop on NVIDIA, per warp and 64 tokens as if four warps shared them.
     instructions: int | None = None
     slow_conversions: int | None = None  # I2F and F2F.
-
-
-def operations(code: str, scales: str = "dynamic", width: int | str = 128) -> dict[str, Callable[[], Any]]:
-    """Calls on one layer with 32,768 tokens, whose memory is never touched.
-
-    Its heads are Llama-3.1-8B's. A width such as `512+64` is a latent, which DeepSeek V3's 128 heads share.
-    """
-    widths = [int(part) for part in str(width).split("+")]
-    tokens, is_latent = 32768, len(widths) > 1
-    heads, query_heads = (1, 128) if is_latent else (8, 32)
-    layout = partial(sample_layout, STORED_TYPES[code], scales == "dynamic", heads, widths[0], value_width=widths[-1])
-    query = torch.empty(1, query_heads, 512, sum(widths), dtype=torch.bfloat16)
-    states = query.new_empty(1, heads, 512, widths[0]), query.new_empty(1, heads, 512, widths[-1])
-    (pool, _), (store, context) = (
-        empty_sequences(layout(is_centred), "triton", query.device, tokens) for is_centred in (False, True)
-    )
-    context = context._replace(length=tokens - 512)
-    attend, causal = partial(ops.attend, store, context), ops.Scoring(0.1, causal_window=tokens, is_latent=is_latent)
-    decode = partial(attend, query[:, :, :1], new=(states[0][:, :, :1], states[1][:, :, :1]))
-    masked = causal._replace(mask=torch.empty(1, 1, 1, tokens, dtype=torch.bool))
-    options = ops.Scoring(0.1, 50.0, torch.empty(query_heads), torch.empty(1, 1, 512, tokens), 1000, is_latent)
-    return {
-        "write": partial(ops.write, store, context, *states),
-        "scatter": partial(ops.scatter, pool, torch.arange(512), *(side[0].transpose(0, 1) for side in states)),
-        "read": partial(ops.read, store, context),
-        "decode": partial(decode, causal),
-        "prefill": partial(attend, query, causal, own=states),
-        "decode+mask": partial(decode, masked),
-        "decode+chosen": partial(decode, causal._replace(chosen=torch.empty(1, 1, 1, 2048, dtype=torch.int32))),
-        "decode+options": partial(attend, query[:, :, :4], options._replace(mask=torch.empty(1, 1, 4, tokens))),
-        "prefill+options": partial(attend, query, options, own=states),
-    }
+    buffers: int | None = None  # How many blocks of codes can be on their way from memory.
 
 
 def measure(launch: Launch) -> Figures:
@@ -83,6 +48,9 @@ def measure(launch: Launch) -> Figures:
     if has_products:
         figures.instructions = round(opcodes.total() * 64 / tiling.block * metadata.num_warps / 4)
         figures.slow_conversions = sum(count for opcode, count in opcodes.items() if re.match(r"[IF]2F\b", opcode))
+        code = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ttgir")).read_text()
+        depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\w+xi8", code)
+        figures.buffers = min(map(int, depths), default=0)
     return figures
 
 
@@ -108,15 +76,12 @@ def _instructions(sass: str) -> list[tuple[int, str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("cases", nargs="+", metavar="DTYPE[/dynamic|static[/WIDTH]][:OPERATION,...]")
+    parser.add_argument("cases", nargs="+", type=parse_case, metavar=CASE_FORM)
     arguments = parser.parse_args()
     with absent_gpu(arguments.target) as gpu:
-        for case in arguments.cases:
-            layer, _, names = case.partition(":")
-            calls = operations(*layer.split("/"))
-            for name in names.split(",") if names else USUAL_OPERATIONS:
-                calls[name]()
-                print(json.dumps({"layer": layer, "operation": name} | asdict(measure(gpu.last_launch))), flush=True)
+        for layer, name in chain(*arguments.cases):
+            operations(layer, torch.device("cpu"))[name]()
+            print(json.dumps({"layer": layer, "operation": name} | asdict(measure(gpu.last_launch))), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import gc
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, PreTrainedModel
 
 from .._compat import CACHE_ARGUMENT
@@ -15,12 +17,14 @@ from .measuring import allocations, beside_first, interleaved
 # A step's "context cost" is its time, less that of DynamicCache with this many tokens.
 SHORT_CONTEXT = 128
 WARM_UP_STEPS = 3  # A compiled step is traced, then run, then captured.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Case(NamedTuple):
     batch: int
     context: int
     step: int = 1  # Tokens per step.
+    padding: int = 0  # So many of the first sequence's tokens are masked.
 
 
 class Decoder:
@@ -28,7 +32,12 @@ class Decoder:
 
     def __init__(self, model: PreTrainedModel, name: str, case: Case, rounds: int) -> None:
         contender = contender_named(name)
-        self.cache = contender.build(model.config, case.context + case.step * (rounds + WARM_UP_STEPS + 1))
+        capacity = case.context + case.step * (rounds + WARM_UP_STEPS + 1)
+        self.cache, self._contender, self._length = contender.build(model.config, capacity), contender, case.context
+        self._mask = None
+        if case.padding:
+            self._mask = torch.ones(case.batch, capacity, dtype=torch.long, device=model.device)
+            self._mask[0, : case.padding] = 0
         self._tokens = torch.randint(model.config.get_text_config().vocab_size, (case.batch, case.step))
         self._tokens = self._tokens.to(model.device)
         self._forward = model.forward
@@ -43,7 +52,10 @@ class Decoder:
             self()
 
     def __call__(self) -> None:
-        self._forward(self._tokens, **{CACHE_ARGUMENT: self.cache})
+        self._length += self._tokens.shape[1]
+        mask = self._mask if self._mask is None or self._contender.is_compiled else self._mask[:, : self._length]
+        with nullcontext() if self._contender.uses_cudnn else sdpa_kernel(_WITHOUT_CUDNN):
+            self._forward(self._tokens, attention_mask=mask, **{CACHE_ARGUMENT: self.cache})
 
     def _fill(self, shapes: list[tuple[torch.Size, torch.Size]], case: Case, model: PreTrainedModel) -> None:
         like = {"dtype": model.dtype, "device": model.device}

@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     dtype = getattr(torch, dtype_name)
     asks_for_others = any(vars(arguments)[name] for name in ("prefill", "kernel", "paged", "serve", "chat", "matmul"))
     cases = [Case(*sizes) for sizes in arguments.decode] or ([] if asks_for_others or arguments.gpu else DEFAULT_CASES)
+    cases = [case._replace(padding=int(arguments.padded)) for case in cases]
     paged_dtypes = [name for name in dict.fromkeys(arguments.caches) if name in CODE_TYPES]
     for flag in () if paged_dtypes else filter(vars(arguments).get, ("gpu", "serve", "chat")):
         raise ValueError(f"--{flag} needs one of {', '.join(CODE_TYPES)} in --caches.")

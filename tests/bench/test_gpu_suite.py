@@ -1,14 +1,21 @@
 import json
 import os
 import runpy
+import shlex
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
+import torch
 
+from hf_quant_cache.bench.contenders import contender_named
 from hf_quant_cache.bench.gpu_steps import summary
 from hf_quant_cache.bench.host_time import LAYERS
+from hf_quant_cache.bench.isolation import faults_of
+from hf_quant_cache.bench.variants import operations, parse_case
+from hf_quant_cache_flags import parse
 
 pytest.importorskip("triton")
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu_suite.py"
@@ -20,13 +27,12 @@ def test_the_suite_rehearses_in_the_interpreter(tmp_path, monkeypatch):
     from hf_quant_cache.ops.triton.plans import Tiling
 
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
-    subprocess.run(
-        [sys.executable, SCRIPT, file := tmp_path / "results.json", "--toy", "--seconds", "3000"], check=True
-    )
+    options = "--toy", "--seconds", "3000", "--parts", "kernels", "plans", "layer", "masked"
+    subprocess.run([sys.executable, SCRIPT, file := tmp_path / "results.json", *options], check=True)
     results = json.loads(file.read_text())
-    assert results["first_tests"]["tests_passed"] > 0
-    assert results["table"]["gpu_summary"][0]["long_step_over_sdpa"] > 0
-    assert {row["cache"]: row["launches"] for row in results["table"]["host"]} == {
+    assert [row["fault"] for row in results["kernels"]["checks"]] == [None] * 2
+    assert results["layer"]["gpu_summary"][0]["long_step_over_sdpa"] > 0
+    assert {row["cache"]: row["launches"] for row in results["layer"]["host"]} == {
         "dynamic": 3,
         "fp8": 1,
         "fp8-fixed": 1 + 2 / LAYERS,  # The whole step has two more, which set its lengths.
@@ -35,7 +41,24 @@ def test_the_suite_rehearses_in_the_interpreter(tmp_path, monkeypatch):
     assert len(results["plans"]["entries"]) == 2
     for key, tiling in eval("{\n" + "\n".join(results["plans"]["entries"]) + "\n}", {"Tiling": Tiling}).items():
         assert key[1] == "int4" and isinstance(tiling, Tiling)
-    assert results["model"]["decode"][0]["route"] == "triton, fused"
+    assert [results["masked"]["decode"][0][name] for name in ("route", "padding")] == ["triton, fused", 1]
+
+
+def test_the_commands_for_a_gpu_are_valid():
+    suite = runpy.run_path(SCRIPT)
+    for part in suite["PARTS"].values():
+        module, *words = shlex.split(part.command)
+        if module == "hf_quant_cache":
+            parse(words, cache=contender_named)
+        assert all((SCRIPT.parents[1] / word).is_file() for word in words if word.startswith("tests/"))
+    for layer, name in chain(*map(parse_case, suite["KERNELS"].split())):
+        assert name in operations(layer, torch.device("cpu"), is_toy=True)
+
+
+def test_a_check_that_fails_or_crashes_stops_no_other():
+    jobs = [("import os; os._exit(1)",), ("1 / 0",), ("pass",)]
+    faults = dict(faults_of(exec, jobs))
+    assert [faults[job] for job in jobs] == ["its process crashed", "ZeroDivisionError: division by zero", None]
 
 
 def test_a_part_that_fails_or_hangs_stops_no_other(tmp_path):
@@ -47,6 +70,7 @@ def test_a_part_that_fails_or_hangs_stops_no_other(tmp_path):
         "works": (1, f"json.tool {tmp_path / 'in.json'} {{json}}"),
     }
     parts = {name: suite["Part"](share, command, "") for name, (share, command) in commands.items()}
+    (tmp_path / "results.json").touch()
     assert not suite["run_parts"](parts, 300, False, tmp_path / "results.json")
     results = json.loads((tmp_path / "results.json").read_text())
     assert [part["outcome"] for part in results.values()] == ["out of time", "failed", "passed"]

@@ -6,6 +6,7 @@ import torch
 from hf_quant_cache import ops
 from hf_quant_cache.bench.host_time import LAYERS, time_host
 from hf_quant_cache.formats import STORED_TYPES
+from hf_quant_cache.ops import first_use, plan
 from hf_quant_cache.ops.self_check import Trial, sample_layout
 
 from ..conftest import Backend
@@ -14,6 +15,11 @@ from .test_attend import attend, check, make_query
 
 pytestmark = pytest.mark.gpu
 GPU = Backend("triton")
+
+
+@pytest.fixture(autouse=True)
+def with_no_fallback(monkeypatch):
+    monkeypatch.setenv(first_use.BACKEND_VARIABLE, "triton")
 
 
 @pytest.mark.parametrize("code", ["int8", "int4", "fp8", "int3", "int2"])
@@ -44,8 +50,16 @@ def test_the_merge_of_splits_has_no_race_within_a_stream_or_between_two():
     assert all(torch.equal(output, expected[turn % 3]) for turn, output in enumerate(outputs))
 
 
+@pytest.mark.filterwarnings("ignore:hf_quant_cache's kernel")
+@pytest.mark.parametrize("kernels_fail", [False, True])
 @pytest.mark.parametrize(("code", "scales"), [("int4", "dynamic"), ("fp8", "static")])
-def test_a_graph_of_one_launch_writes_and_attends_across_pages(code, scales):
+def test_a_graph_of_one_step_writes_and_attends_across_pages(monkeypatch, code, scales, kernels_fail):
+    if kernels_fail:
+        monkeypatch.delenv(first_use.BACKEND_VARIABLE)
+        monkeypatch.setattr(first_use, "_verdicts", {})
+        monkeypatch.setattr(first_use, "_failed", set())
+        monkeypatch.setattr(first_use, "error_of", lambda check: RuntimeError("planted"))
+        plan._lasting.cache_clear()
     case = Case(code, scales, tokens=1200, padding=0)
     states = [side.cuda() for side in case.states()]
     store, context, _ = case.empty(GPU, states)

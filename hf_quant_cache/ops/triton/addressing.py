@@ -76,9 +76,20 @@ def open_head(memory: tl.tuple, counts: tl.tuple, sequence: tl.tensor, head: tl.
 
 
 @triton.jit
+def load_index(pointers: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """int32, where other loads wait for it. Seeing that, NVIDIA's compiler would give it half of a loop's stages."""
+    if L.keys.is_packed:
+        PTX: tl.constexpr = "ld.global.b32 $0, [$1];"
+        index = tl.inline_asm_elementwise(PTX, "=r,l", [pointers.to(tl.int64)], dtype=tl.int32, is_pure=True, pack=1)
+    else:
+        index = tl.load(pointers)
+    return index
+
+
+@triton.jit
 def find_pages(h: Head, positions: tl.tensor, L: tl.constexpr) -> tl.tuple:
     """The offsets from `h.pages` of the pages of `positions`, and whether they exist. Every offset can be read."""
-    page = tl.load(h.table + (positions.to(tl.uint32) // L.page_tokens % h.entries.to(tl.uint32)).to(tl.int32))
+    page = load_index(h.table + (positions.to(tl.uint32) // L.page_tokens % h.entries.to(tl.uint32)).to(tl.int32), L)
     found = (page >= 0) & (page < h.page_count)
     return tl.where(found, page, 0).to(tl.int64) * h.page_stride, found
 

@@ -43,7 +43,7 @@ def _exact_scores(q: tl.tensor, scale: tl.tensor, exact: tl.tuple, T: tl.constex
     keys, key_scales = exact
     scores = tl.zeros((q.shape[0], keys.shape[0]), tl.float32)
     for byte in tl.range(0, 2, num_stages=1, disable_licm=True):  # Or the whole query would stay in registers.
-        part = (keys & (-byte ^ -256).to(tl.int16)).to(tl.float16)
+        part = (keys & tl.where(byte == 0, -256, 255).to(tl.int16)).to(tl.float16)
         scores = product(q, tl.trans(plain_halves(part, T.output)), scores, T)
     return scores * scale[:, None] * key_scales[None, :]
 

@@ -147,7 +147,8 @@ def _untuned(layout: Layout, device: Device, step: Step) -> Tiling:
         rows = 16 if step.is_long else min(step.rows, DECODE_ROWS)
         return Tiling(rows, 16, 8 if rows * widest > 1024 else 4, 1, min_blocks=8)
     if not (is_nvidia or device.is_interpreted) and device.warp_threads == 32:  # RDNA holds each operand twice.
-        return Tiling(16, 16, 4 if widest <= 128 else 8, 1, min_blocks=8)
+        rows = min(max(step.rows, 16), 32) if step.is_long and widest <= 128 else 16
+        return Tiling(rows, 16, 4 if widest <= 128 else 8, 1, min_blocks=8)
     if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
         return Tiling(16, 32, 4, 3, min_blocks=4)
     if step.is_long and not (is_nvidia or device.is_interpreted):
@@ -158,7 +159,7 @@ def _untuned(layout: Layout, device: Device, step: Step) -> Tiling:
     # A matrix instruction has 8 rows on NVIDIA, and 16 on AMD.
     rows = min(max(step.rows, 8 if is_nvidia else 16), DECODE_ROWS)
     planes = max(len(side.code_type.planes) for side in layout.sides)
-    is_light = is_nvidia and rows * widest <= 2048 and planes * widest <= 128 * (2 if planes == 1 else 1)
+    is_light = is_nvidia and rows * widest <= 1024 and planes * widest <= 128
     return Tiling(rows, 64 if widest <= 128 else 32, 2 if is_light else 4, 3)
 
 

@@ -12,7 +12,7 @@ from .unpacking import load_codes, load_token_codes, plain_halves, unpack_token_
 
 @triton.jit
 def _per_token(numbers: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """float16 `[tokens, 1]`. In wide heads a thread has parts of many tokens, and should not work these out for each."""
+    """float16 `[tokens, 1]`. In wide heads a thread has parts of many tokens, and would work these out for each."""
     numbers = numbers.to(tl.float16)
     if S.span > 128:
         numbers = plain_halves(numbers, S)

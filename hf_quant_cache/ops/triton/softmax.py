@@ -84,10 +84,7 @@ def normalised(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _mask_entries(positions: tl.tensor, rows: Rows, T: tl.constexpr) -> tl.tensor:
-    """`[rows | 1, tokens]`, and anything outside the mask's columns.
-
-    Its load must wait for no other, such as the block table's: that would cost the loop one of its buffers.
-    """
+    """`[rows | 1, tokens]`, and anything outside the mask's columns."""
     start = rows.mask[:, None] if T.mask_has_rows else rows.mask
     is_column = (positions - rows.origin).to(tl.uint32) < rows.columns.to(tl.uint32)
     DTYPE: tl.constexpr = tl.int8 if start.dtype.element_ty == tl.int1 else start.dtype.element_ty
