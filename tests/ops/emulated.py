@@ -55,7 +55,8 @@ def check_plan(layout):
     store, context = empty_sequences(layout, "triton", HOST, 2, batch=2)
     context = context._replace(shifts=torch.tensor([0, 1]).int())
     ops.write(store._replace(backend="reference"), context._replace(length=1), values, keys)
-    plan, scoring = ops.Plan(context), ops.Scoring(0.1, mask=torch.ones(1, 1, 1, 2, dtype=torch.bool))
+    mask = torch.ones(1, 1, 1, 4, dtype=torch.bool)[..., :2]  # It is read in whole words.
+    plan, scoring = ops.Plan(context), ops.Scoring(0.1, mask=mask)
 
     def step(plan, query, is_repeated=False):
         ours, theirs = (store._replace(pages=store.pages.clone(), backend=name) for name in ("triton", "reference"))
@@ -80,6 +81,17 @@ def check_plan(layout):
                 step(each, offset(query))
 
 
+def check_options(layout, name, is_latent):
+    """Only the forms of these tensors count. The mask's address is odd."""
+    steps = {"masked": 3, "prefill": 17}.get(name, 1)
+    query, pair = torch.empty(1, 5, steps, 16, dtype=layout.dtype), (torch.empty(1, 1, steps, 16),) * 2
+    mask = offset(torch.empty(1, 1, steps, 7, dtype=torch.bool)) if name == "masked" else None
+    chosen = torch.empty(1, 1, 1, 9, dtype=torch.int32) if name == "chosen" else None
+    scoring = ops.Scoring(1.0, mask=mask, causal_window=1, is_latent=is_latent, chosen=chosen)
+    new, own = pair if name == "decode" else None, pair if name == "prefill" else None
+    Trial("triton", HOST, layout, history=260).attend(query, scoring, new, own, False)
+
+
 def main(target, *cases):
     compiled = []  # By a profiler's hook, for which Triton writes the constexprs as JSON.
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.append(fn.name)
@@ -89,7 +101,8 @@ def main(target, *cases):
         for case in cases:
             layer, names = case.split(":")
             code, scales, width = layer.split("/")
-            layout = sample_layout(STORED_TYPES[code], scales == "dynamic", 1, int(width))
+            width, *rotary = map(int, width.split("+"))
+            layout = sample_layout(STORED_TYPES[code], scales == "dynamic", 1, width, value_width=sum(rotary))
             for name in names.split(","):
                 gpu.launches.clear()
                 compiled.clear()
@@ -97,6 +110,8 @@ def main(target, *cases):
                     check_odd_arguments(layout)
                 elif name == "plan":
                     check_plan(layout)
+                elif name in ("masked", "chosen") or rotary:
+                    check_options(layout, name, bool(rotary))
                 else:
                     getattr(Trial("triton", HOST, layout, history=266 if name == "decode" else 130), name)()
                 assert not scratch_of(describe(HOST)).take(0, 1, 1)[1].any()
