@@ -85,6 +85,24 @@ class FP8Linear(FP8Weights, nn.Linear):
         return product.multiply(input, self.codes, self.weight_scale, self.bias, self.rounding)
 
 
+class OutputHead(nn.Linear):
+    """It keeps its floats, which in a decode step on a CPU our kernel reads faster than torch does."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if torch.compiler.is_compiling() or not (input.is_cpu and weight.is_cpu) or self.bias is not None:
+            return super().forward(input)
+        kernels = product.kernels_for(input.device)
+        is_few = 0 < input.numel() <= getattr(kernels, "MOST_PLAIN_ROWS", 0) * weight.shape[1]
+        is_plain = (type(input), type(weight)) == (Tensor, nn.Parameter) and weight.is_contiguous()
+        needs_torch = torch.is_autocast_enabled("cpu") or (
+            torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
+        )
+        if is_few and is_plain and input.dtype == weight.dtype in MODEL_DTYPES and not needs_torch:
+            return kernels.multiply_plain(input, weight)
+        return super().forward(input)
+
+
 class WeightLoans:
     """Some models compute with a layer's `.weight` and never call the layer. While they run, they are lent floats."""
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from ..formats import E4M3, MODEL_DTYPES
 from ..integration.fp8_loading import projections_of
 from . import experts, saving
-from .layers import FP8Linear, FP8Weights, WeightLoans, replace_forward
+from .layers import FP8Linear, FP8Weights, OutputHead, WeightLoans, replace_forward
 from .product import encode
 from .reference import Rounding
 from .stored import Stored, end_needless_decompression, end_needless_offloading, forget, stored_in
@@ -86,6 +86,8 @@ def convert(model: Any, layers: list[Layer], rounding: Rounding) -> None:
             _convert_linear(module, tensors["weight"], like, rounding, loans)
         else:
             _convert_experts(module, tensors, like, rounding)
+    if type(head := _head_of(model)) is nn.Linear:
+        head.__class__ = OutputHead
     if is_from_checkpoint:
         end_needless_decompression(model)
     else:
@@ -102,12 +104,12 @@ def convert(model: Any, layers: list[Layer], rounding: Rounding) -> None:
 
 def _chosen_layers(model: Any, ignore: list[str]) -> list[Layer]:
     layers = layers_of(model)
-    converted = [path for path, module in model.named_modules() if isinstance(module, FP8Weights)]
+    converted = [path for path, module in model.named_modules() if isinstance(module, FP8Weights | OutputHead)]
     paths = [layer.path for layer in layers] + converted
     if unused := [pattern for pattern in ignore if not any(_matches(path, pattern) for path in paths)]:
         raise ValueError(f"`ignore` names no linear layer with {unused}. Their names are like {paths[:3]}.")
     kept = [name for kind in ("", "_strict") for name in getattr(model, f"_keep_in_fp32_modules{kind}", None) or ()]
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = _head_of(model)
     owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     is_from_checkpoint = any(layer.is_stored for layer in layers) or any(
         isinstance(module, FP8Weights) and module.is_from_checkpoint for module in model.modules()
@@ -123,6 +125,10 @@ def _chosen_layers(model: Any, ignore: list[str]) -> list[Layer]:
     if not chosen and not converted:
         raise ValueError(f"{type(model).__name__} has no plain linear layer left to quantize.")
     return chosen
+
+
+def _head_of(model: Any) -> Any:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
 def _matches(name: str, pattern: object) -> bool:

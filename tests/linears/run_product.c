@@ -1,5 +1,5 @@
-/* Multiplies float32 rows from standard input, and writes the product, the rounded rows, the widened weight and its
- * codes. Its arguments are the rows, width, channels, groups and rounding. */
+/* Takes float32 rows and a weight from standard input. Writes the product, the rounded rows, the widened weight, the
+ * first rounded row times that, and its codes. The arguments are the rows, width, channels, groups and rounding. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,6 +33,9 @@ int main(int count, char **arguments) {
     kernels->round_rows(&input, rounding, &results[1], 2);
     kernels->widen(&weight, &results[2], 2);
     for (int i = 0; i < 3; i++) fwrite(results[i].data, results[i].byte_stride, results[i].count, stdout);
+    results[0].count = results[1].count = 1;
+    kernels->multiply_plain(&results[1], &results[2], &results[0], 2);
+    fwrite(results[0].data, 4, channels, stdout);
     memset((void *)weight.codes, 0, channels * width);
     kernels->encode(&results[2], &weight, 2);
     fwrite(weight.codes, width, channels, stdout);

@@ -26,12 +26,13 @@ def build_that_answers(folder, compiler, emulator=(), cases=CASES):
         rows, codes, scales, _, rounding = arguments = replace(case, dtype=torch.float32, has_bias=False).arguments()
         command = [*emulator, program, *map(str, (*rows.shape, *scales.shape, int(rounding)))]
         result = subprocess.run(command, input=as_bytes(rows, codes, scales), capture_output=True, check=True)
-        sizes = case.rows * case.channels, rows.numel(), codes.numel()
+        sizes = case.rows * case.channels, rows.numel(), codes.numel(), case.channels
         assert result.stdout.endswith(as_bytes(codes))
-        output, values, weight = torch.frombuffer(
+        output, values, weight, plain = torch.frombuffer(
             bytearray(result.stdout[: -codes.numel()]), dtype=torch.float32
         ).split(sizes)
         assert_right(output.view(case.rows, -1), *arguments)
+        assert_right(plain, values[: case.width], codes, scales, None, reference.Rounding.UNROUNDED)
         assert torch.equal(values, rounded(rows, rounding).float().flatten())
         assert torch.equal(weight, reference.widen(codes, scales).flatten())
     return result.stderr.decode()

@@ -4,6 +4,7 @@ from torch.utils.dlpack import to_dlpack
 
 from hf_quant_cache.bench.measuring import allocations
 from hf_quant_cache.linears import cpu, product, reference
+from hf_quant_cache.linears.layers import OutputHead
 from hf_quant_cache.linears.reference import Rounding
 
 from .cases import CASES, FP8, Case, assert_right, rounded
@@ -73,6 +74,19 @@ def test_weights_get_the_codes_of_torchs_cast_and_come_back_as_their_values(kern
     codes = product.encode(weight.mT.contiguous().mT, scales)
     assert torch.equal(codes.view(torch.uint8), expected.view(torch.uint8))
     assert torch.equal(product.widen(codes, scales, torch.bfloat16), (expected.float() * spread).bfloat16())
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 70), (torch.bfloat16, 256), (torch.float16, 3)])
+def test_the_head_runs_on_a_kernel_with_few_rows_and_no_gradient(kernels, dtype, width, monkeypatch):
+    torch.manual_seed(0)
+    head, rows = OutputHead(width, 301, bias=False, dtype=dtype), torch.randn(5, 1, width, dtype=dtype)
+    calls, run = [], cpu.multiply_plain
+    monkeypatch.setattr(cpu, "multiply_plain", lambda *given: calls.append(len(given[0])) or run(*given))
+    assert head(rows[:1]).requires_grad
+    with torch.no_grad():
+        for count in (0, 1, 4, 5):
+            torch.testing.assert_close(head(rows[:count]), (rows[:count].double() @ head.weight.double().T).to(dtype))
+    assert calls == ([1, 4] if kernels is cpu else [])
 
 
 def test_a_rows_answer_depends_neither_on_its_batch_nor_on_the_threads(monkeypatch):

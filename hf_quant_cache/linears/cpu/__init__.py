@@ -14,6 +14,7 @@ from ..reference import BLOCK, Rounding
 _kernels = importlib.import_module(f"{__name__}._kernels")
 
 FEW_ROWS = 32  # With more, torch's matmul repays widening the weight for it.
+MOST_PLAIN_ROWS = 4
 _HAS_AMX = _kernels.has_amx()
 
 
@@ -36,6 +37,13 @@ def multiply(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, 
 
 def multiply_experts(rows: Tensor, codes: Tensor, scales: Tensor, ends: Tensor, rounding: int) -> Tensor:
     return reference.multiply_experts(rows, codes, scales, ends, rounding, multiply)
+
+
+def multiply_plain(input: Tensor, weight: Tensor) -> Tensor:
+    """At most `MOST_PLAIN_ROWS` times a contiguous weight of floats."""
+    output = input.new_empty((*input.shape[:-1], len(weight)))
+    _kernels.multiply_plain(*map(to_dlpack, (input.contiguous(), weight, output)), torch.get_num_threads())
+    return output
 
 
 def encode(weight: Tensor, scales: Tensor) -> Tensor:

@@ -79,6 +79,20 @@ static PyObject *multiply(PyObject *module, PyObject *arguments) {
     RETURN_AFTER(build->multiply(&input, rounding, &weight, &bias, &output, threads));
 }
 
+static PyObject *multiply_plain(PyObject *module, PyObject *arguments) {
+    PyObject *given, *floats, *wanted;
+    int threads;
+    Rows input, weight, output;
+    if (!PyArg_ParseTuple(arguments, "OOOi", &given, &floats, &wanted, &threads) ||
+        !check_numbers(UNROUNDED, threads) || !open_rows(&weight, floats, "the weight", ANY, ANY) ||
+        !open_rows(&input, given, "the input", ANY, weight.width) ||
+        !open_rows(&output, wanted, "the output", input.count, weight.count))
+        return NULL;
+    REQUIRE(wanted != Py_None && input.count <= MOST_PLAIN_ROWS, "there must be an output of at most %d rows",
+            MOST_PLAIN_ROWS);
+    RETURN_AFTER(kernels->multiply_plain(&input, &weight, &output, threads));
+}
+
 static PyObject *round_rows(PyObject *module, PyObject *arguments) {
     PyObject *given, *wanted;
     int rounding, threads;
@@ -146,6 +160,7 @@ static PyObject *has_amx(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"has_amx", has_amx, METH_NOARGS, "Whether the processor has Intel's tiles for bfloat16."},
     {"multiply", multiply, METH_VARARGS, "multiply(input, rounding, codes, scales, bias, output, threads)"},
+    {"multiply_plain", multiply_plain, METH_VARARGS, "multiply_plain(input, weight, output, threads)"},
     {"round_rows", round_rows, METH_VARARGS, "round_rows(input, rounding, output, threads)"},
     {"widen", widen, METH_VARARGS, "widen(codes, scales, output, threads)"},
     {"encode", encode, METH_VARARGS, "encode(input, codes, scales, threads)"},

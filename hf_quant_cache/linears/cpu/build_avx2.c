@@ -5,5 +5,5 @@
 #define HQC_AVX2
 #include "build_x86.h"
 
-const LinearKernels avx2_linear = {"avx2", multiply, round_rows, widen, encode};
+const LinearKernels avx2_linear = {"avx2", multiply, round_rows, widen, encode, multiply_plain};
 #endif

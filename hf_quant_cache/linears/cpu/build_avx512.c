@@ -7,5 +7,5 @@
 #define HQC_AVX512
 #include "build_x86.h"
 
-const LinearKernels avx512_linear = {"avx512", multiply, round_rows, widen, encode};
+const LinearKernels avx512_linear = {"avx512", multiply, round_rows, widen, encode, multiply_plain};
 #endif

@@ -8,5 +8,6 @@
 #include "build_x86.h"
 
 extern const LinearKernels avx512_linear;
-const LinearKernels bfloat16_linear = {"avx512_bf16", multiply, round_rows, widen, encode, &avx512_linear};
+const LinearKernels bfloat16_linear = {"avx512_bf16", multiply,       round_rows,    widen,
+                                       encode,        multiply_plain, &avx512_linear};
 #endif

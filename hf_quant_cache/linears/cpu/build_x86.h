@@ -15,6 +15,7 @@
 
 TARGET(HQC_TARGET)
 #include "product.h"
+#include "unquantized.h"
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

@@ -1,11 +1,12 @@
 /* The build in the compiler's own vectors, which are NEON on Arm, and the choice between the builds. */
 #include "../../ops/cpu/parallel.h"
 #include "product.h"
+#include "unquantized.h"
 
 #ifdef __aarch64__
-static const LinearKernels baseline = {"neon", multiply, round_rows, widen, encode};
+static const LinearKernels baseline = {"neon", multiply, round_rows, widen, encode, multiply_plain};
 #else
-static const LinearKernels baseline = {"portable", multiply, round_rows, widen, encode};
+static const LinearKernels baseline = {"portable", multiply, round_rows, widen, encode, multiply_plain};
 #endif
 
 extern const LinearKernels avx2_linear, avx512_linear, bfloat16_linear;

@@ -14,7 +14,7 @@ typedef struct {
 /* What shares a scale when the activations are rounded to e4m3: `Rounding` of `reference.py`. */
 typedef enum { PER_TOKEN, PER_TENSOR, UNROUNDED } Rounding;
 
-enum { GROUP_WIDTH = 128 };
+enum { GROUP_WIDTH = 128, MOST_PLAIN_ROWS = 4 };
 
 typedef struct {
     const uint8_t *codes; /* `[channels, width]` of e4m3, none of them NaN. */
@@ -33,6 +33,8 @@ typedef struct LinearKernels {
     bool (*widen)(const Weight *, const Rows *output, int threads);
     /* Fills the codes of a weight that has its scales. */
     bool (*encode)(const Rows *input, const Weight *, int threads);
+    /* `output = input @ weight.T`, for at most `MOST_PLAIN_ROWS`. */
+    bool (*multiply_plain)(const Rows *input, const Rows *weight, const Rows *output, int threads);
     /* Of a build that multiplies in bfloat16: the one for activations that have more bits. */
     const struct LinearKernels *in_float32;
 } LinearKernels;

@@ -124,7 +124,8 @@ static void multiply_channels(void *argument, int64_t index, int thread) {
     if (size <= TILE_ROWS && rows == size) multiply_runs(sums, weight, first, count, x, size <= TILE_ROWS ? size : 1);
         WITH(1)
         WITH(2)
-        WITH(3) WITH(4) WITH(5) WITH(6)
+        WITH(3)
+        WITH(4) WITH(5) WITH(6)
 #undef WITH
             for (float *sum = sums; sum < sums + rows * TASK_CHANNELS; sum += TASK_CHANNELS, row++) {
             const float scale = product->row_scales[row] * weight->unit;
