@@ -16,6 +16,7 @@ from hf_quant_cache import cli
 
 from .calibration.subjects import some_texts
 from .cli.servers import serving
+from .processes import run_ranks
 
 ROOT = Path(__file__).parents[1]
 _TOOLS = ("head", "tail", "echo", "cat", "curl")
@@ -36,7 +37,10 @@ class Reader:
 
     def python(self, source, page, is_run):
         code = compile(self._local(source) if is_run else source, page, "exec")
-        if is_run:
+        if is_run and (ranks := re.search(r"^# torchrun --nproc-per-node (\d)", source, re.MULTILINE)):
+            used = {name: self._names[name] for name in code.co_names if name in self._names and name != "model"}
+            run_ranks(int(ranks[1]), exec, source, used)
+        elif is_run:
             exec(code, self._names)
 
     def shell(self, block, is_run):

@@ -13,7 +13,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 except ImportError as error:
     raise ImportError("Plots need matplotlib: pip install 'hf-quant-cache[plot]'") from error
 
@@ -50,6 +50,8 @@ def _draw_divergence(axes: Axes, results: Sequence[Result]) -> None:
     ]
     if results and all(result.kl > 0 for result in results):
         axes.set_yscale("log")
+        axes.yaxis.set(major_locator=LogLocator(subs=(1, 3), numticks=99), minor_formatter=NullFormatter())
+    axes.yaxis.set_major_formatter("{x:.2e}")
     axes.set(xlabel="bits per cached value, scales included", ylabel="KL from the baseline (nats)")
     axes.margins(0.2)
     axes.grid(alpha=0.3, which="both")

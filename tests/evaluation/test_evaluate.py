@@ -179,6 +179,9 @@ def test_the_plot_shows_the_figures_and_names_stay_text():
     assert [line.get_xydata().tolist() for line in divergence.lines] == [
         [[result.bits_per_value, result.kl]] for result in report.results
     ]
+    labels = [label.get_text() for label in divergence.get_yticklabels(which="both")]
+    labels = [label.replace("\N{MINUS SIGN}", "-") for label in labels if label]
+    assert labels and labels == [f"{float(label):.2e}" for label in labels]  # As the table writes KL.
     assert keys.images[0].get_array().T.tolist() == [[0, 0], list(report[0].clipped_keys[1])]
     assert divergence.get_legend().get_texts()[0].get_text() == "_$\\broken{$ \\x1b[31m<b>"
     assert "\x1b" not in str(report)

@@ -1,6 +1,5 @@
 """What each tensor-parallel rank runs, and one process alone for comparison."""
 
-import gc
 import os
 
 import torch
@@ -37,13 +36,10 @@ def observe(model, config):
     return seen
 
 
-def run_rank(folder, environment):
-    os.environ.update(environment)
-    gc.freeze()
+def run_rank(folder):
     sharding = DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]))
     seen = {}
     for path in sorted(folder.glob("*/config.json")):
         model = AutoModelForCausalLM.from_pretrained(path.parent, distributed_config=sharding)
         seen[path.parent.name] = observe(model, Config.from_pretrained(path.parent / "scales"))
     torch.save(seen, folder / f"rank{os.environ['RANK']}.pt")
-    torch.distributed.destroy_process_group()

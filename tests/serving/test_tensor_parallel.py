@@ -1,6 +1,3 @@
-import socket
-import sys
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -11,7 +8,7 @@ from hf_quant_cache.formats import INT8, Scheme
 
 from ..families import FAMILIES, tiny_model
 from ..generation import logit_error
-from ..processes import warm_context
+from ..processes import run_ranks
 from .ranks import observe, run_rank
 from .serve import needs_batching
 
@@ -45,21 +42,7 @@ def alone_and_ranks(tmp_path_factory):
         model.save_pretrained(folder / model_type)
         config.save_pretrained(folder / model_type / "scales")
         alone[model_type] = observe(model, config)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    ranks = [
-        warm_context().Process(target=run_rank, args=(folder, shared | {"RANK": rank, "LOCAL_RANK": rank}))
-        for rank in "01"
-    ]
-    for rank in ranks:
-        rank.start()
-    try:
-        assert [rank.join(200) or rank.exitcode for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks(2, run_rank, folder)
     return alone, [torch.load(folder / f"rank{rank}.pt") for rank in "01"]
 
 
