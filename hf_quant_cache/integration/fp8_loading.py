@@ -6,7 +6,7 @@ unless the GPU has FP8 arithmetic, and 16 bits to float32. Only `linears/loading
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ request: ContextVar[Request | None] = ContextVar("request", default=None)
 
 _EXPERT_WEIGHT = re.compile(r".*?\.(\d+)\..*experts\.\d+\.\w+\.weight")
 _IS_NARROW = "_hf_quant_cache_is_narrow"
+_SCALE = re.compile(r"(?:\.weight|_proj)_scale(?:_inv)?$")
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
@@ -80,6 +81,12 @@ def keep_16_bits(model: nn.Module, paths: Any) -> None:
             if type(weight) is nn.Parameter and weight.dtype == torch.float32 and owners[id(weight)] == 1:
                 setattr(module, name, _waiting(weight.shape, dtype))
                 vars(module)[_IS_NARROW] = True
+
+
+def check_scales(missing: Iterable[str]) -> None:
+    """transformers would only warn, and leave them as whatever the memory held."""
+    if request.get() is not None and (names := sorted(filter(_SCALE.search, missing))):
+        raise ValueError(f"This checkpoint lacks the scales of its quantized weights, such as `{names[0]}`.")
 
 
 def widen_the_rest(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.origin import record_origin
 from ..checkpoint.weight_scales import UnreadWeights, check_weights
-from .fp8_loading import keep_16_bits
+from .fp8_loading import check_scales, keep_16_bits
 
 _MENDING = "_HF_QUANT_CACHE_MENDING"  # In the environment, since the server loads its model in another process.
 
@@ -38,6 +38,7 @@ def watch(load: Callable[..., Any]) -> Callable[..., Any]:
         name = load_config.pretrained_model_name_or_path
         if name is None or not checkpoint_files or "expected_keys" in kwargs:  # Only adapters load with those.
             return loaded
+        check_scales(report.missing_keys)
         paths = [Path(file) for file in checkpoint_files]
         unread = UnreadWeights(model, paths, report.unexpected_keys, report.missing_keys)
         if unread.names and _MENDING in os.environ:

@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ..checkpoint.origin import find_scheme
 from ..formats import E4M3, E4M3_FNUZ
 from ..integration.model_scheme import checkpoint_config, hook_scheme
+from .experts import FP8Projections
 from .layers import FP8Linear, FP8Weights
 from .reference import Rounding
 from .stored import has_other_formats
@@ -32,22 +36,20 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: A
         return save(model, save_directory, *args, **options)
     _check_can_save(model, layers, options)
     state = remove_tied_weights_from_state_dict(model.state_dict(), model)
-    state = {name: tensor for name, tensor in state.items() if not name.endswith(DTYPE_HOLDER)}
-    weights: State = {}
-    floats = []
-    for path, layer in layers.items():
-        del state[f"{path}.weight"], state[f"{path}.weight_scale"]
-        name = f"{path}.weight" if isinstance(layer, FP8Linear) else path
-        if (stored := _as_stored(model, name, layer)) is None:
-            state[name] = layer.dequantized().contiguous()
-            floats.append(path)
-        weights |= stored or {}
-    state = revert_weight_conversion(model, state)
+    with ExitStack() as stack:
+        for path, layer in layers.items():
+            if isinstance(layer, FP8Projections):  # transformers looks up the shape of the tensor that was here.
+                parent, _, name = path.rpartition(".")
+                shape = (layer.codes.mT if layer.was_transposed else layer.codes).shape
+                stack.enter_context(
+                    _replaced(model.get_submodule(parent), name, nn.Parameter(torch.empty(shape, device="meta")))
+                )
+        state, floats = _as_in_files(model, state)
     section = _declaration(model, next(iter(layers.values())).rounding, state, floats)
     loose_scales = _loose_kv_scales(model)
     # A quantizer would put its own tensors in place of these.
     with _replaced(model.config, "quantization_config", section), _replaced(model, "hf_quantizer", None):
-        save(model, save_directory, *args, **options | {"state_dict": state | weights, "save_original_format": False})
+        save(model, save_directory, *args, **options | {"state_dict": state, "save_original_format": False})
     if loose_scales is not None and Path(save_directory).is_dir():
         loose_scales.save_pretrained(save_directory, overwrite=True)
     return None
@@ -70,21 +72,63 @@ def _check_can_save(model: Any, layers: dict[str, FP8Weights], options: dict[str
     raise ValueError(f"Cannot save these FP8 linears as a checkpoint: {cause}.")
 
 
-def _as_stored(model: Any, name: str, layer: FP8Weights) -> State | None:
-    """Under the names of the model's original files. None where those hold no plain matrix `[out, in]`, since
-    transformers then reads no scales."""
-    if layer.was_transposed:
-        return None
+def _as_in_files(model: Any, state: State) -> tuple[State, list[str]]:
+    """Under the names of the model's original files, with the paths of the FP8 layers that had to become floats."""
+    done: State = {}
+    floats, transforms = [], get_model_conversion_mapping(model)
+    for path, module in model.named_modules():
+        state.pop(f"{path}.{DTYPE_HOLDER}".lstrip("."), None)
+        name = f"{path}.weight"
+        if isinstance(module, FP8Weights):
+            del state[name], state[f"{name}_scale"]
+            is_linear = isinstance(module, FP8Linear)
+            stored = (
+                _linear(model, transforms, name, *_codes_of(module))
+                if is_linear
+                else _experts(model, path, *_codes_of(module))
+            )
+            if stored is None or module.was_transposed:
+                state[name if is_linear else path], stored = module.dequantized().contiguous(), {}
+                floats.append(path)
+            done |= stored
+        elif (
+            isinstance(module, nn.Linear)
+            and name in state
+            and (stored := _linear(model, transforms, name, state[name]))
+        ):
+            done |= stored
+            del state[name]
+    return done | revert_weight_conversion(model, state), floats
+
+
+def _codes_of(layer: FP8Weights) -> tuple[Tensor, Tensor]:
     codes, scales = layer.codes.detach(), layer.weight_scale
-    if codes.dtype == E4M3_FNUZ.dtype:
-        codes, scales = codes.view(E4M3.dtype), scales / 2
-    # Scales go through the same splits under their weight's name.
-    try:
-        all_codes, all_scales = (revert_weight_conversion(model, {name: tensor}) for tensor in (codes, scales))
-    except ValueError:  # The files join it with another layer's weight.
+    return (codes.view(E4M3.dtype), scales / 2) if codes.dtype == E4M3_FNUZ.dtype else (codes, scales)
+
+
+def _linear(model: Any, transforms: list[Any], name: str, weight: Tensor, scales: Tensor | None = None) -> State | None:
+    """A weight that loading only renames gets its old name back. One that it splits off another keeps its new name,
+    under which it loads as it is. None for one that it would reshape, which not every scale survives."""
+    if any(isinstance(each, WeightConverter) and each.rename_source_key(name)[1] for each in transforms):
         return None
-    if isinstance(layer, FP8Linear) and not all(matrix is codes for matrix in all_codes.values()):
-        return None  # Not every operation that loading does on the weight also works on its scales.
+    tensors = {name: weight} if scales is None else {name: weight, f"{name}_scale": scales}
+    try:
+        [reverted] = revert_weight_conversion(model, {name: weight}).values()
+    except (ValueError, RuntimeError):  # It lacks the rest of what was split.
+        return tensors
+    if reverted is not weight:
+        return tensors
+    tensors = revert_weight_conversion(model, tensors)
+    names = {reduce(lambda text, each: each.rename_source_key(text)[0], transforms, key) for key in tensors}
+    return tensors if scales is None or f"{min(names)}_scale" in names else None  # Else the scales would get lost.
+
+
+def _experts(model: Any, name: str, codes: Tensor, scales: Tensor) -> State | None:
+    """transformers reads their scales only where the files have a matrix `[out, in]` for each expert."""
+    try:  # Scales go through the same splits under their weight's name.
+        all_codes, all_scales = (revert_weight_conversion(model, {name: tensor}) for tensor in (codes, scales))
+    except (ValueError, RuntimeError):
+        return None
     for key, matrix in all_codes.items():
         if (
             not key.endswith(".weight")
@@ -95,7 +139,7 @@ def _as_stored(model: Any, name: str, layer: FP8Weights) -> State | None:
     return all_codes | {f"{key}_scale": scale.reshape(-1, 1) for key, scale in all_scales.items()}
 
 
-def _declaration(model: Any, rounding: Rounding, unquantized: State, floats: list[str]) -> dict[str, Any]:
+def _declaration(model: Any, rounding: Rounding, state: State, floats: list[str]) -> dict[str, Any]:
     # Slow to import.
     from compressed_tensors import __version__
     from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
@@ -112,7 +156,9 @@ def _declaration(model: Any, rounding: Rounding, unquantized: State, floats: lis
         path for path, each in model.named_modules() if isinstance(each, nn.Linear) and not isinstance(each, FP8Linear)
     }
     left |= {
-        key.removesuffix(".weight") for key, each in unquantized.items() if each.ndim == 2 and key.endswith(".weight")
+        key.removesuffix(".weight")
+        for key, each in state.items()
+        if each.ndim == 2 and each.itemsize > 1 and key.endswith(".weight")
     }
     section = QuantizationConfig(
         config_groups={"group_0": scheme},

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import Chunk, WeightConverter
 from transformers.quantizers import HfQuantizer
 
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
@@ -181,6 +182,15 @@ def test_a_checkpoint_that_is_not_finite_is_refused(tmp_path, member, value, cau
         load_fp8(tmp_path)
 
 
+def test_a_checkpoint_that_lacks_a_scale_is_refused(tmp_path):
+    quantize_linears(tiny_model()).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight_scale"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lacks the scales .*layers\.1\.mlp\.up_proj"):
+        load_fp8(tmp_path)
+
+
 def test_other_formats_are_refused():
     model = AutoModelForCausalLM.from_pretrained(shared_path("checkpoints/w4a16_kv_fp8"))
     with pytest.raises(ValueError, match="quantized already, in another format"):
@@ -212,3 +222,12 @@ def test_a_model_that_begins_with_a_linear_layer_keeps_its_dtype(tmp_path):
     assert quantize_linears(model).dtype == model.model.dtype == torch.bfloat16
     model.save_pretrained(tmp_path)
     assert loaded_whole(tmp_path).dtype == torch.bfloat16 and model.half().dtype == torch.float16
+
+
+def test_weights_that_loading_splits_are_saved_whole(tmp_path):
+    model = tiny_model()
+    names = [f"mlp.{name}_proj.weight" for name in ("gate", "up")]
+    model._weight_conversions = [WeightConverter("mlp.gate_up_proj.weight", names, [Chunk(dim=0)])]
+    expected = quantize_linears(model, "layers.0.mlp.up_proj")(**INPUTS).logits
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load_fp8(tmp_path)(**INPUTS).logits, expected)
