@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..ops.huge_pages import with_huge_pages
 from .layers import Layers, Shape
 from .measuring import beside_first, interleaved, per_call
 from .report import Row
@@ -39,7 +40,8 @@ def time_kernels(shape: Shape, dtype: torch.dtype, device: torch.device, rounds:
     ours = {code: layers.quantized(code) for code in _FORMATS}
     ours["int8, pages of 16"] = layers.quantized("int8", 16, is_shuffled=True)
     sdpa = layers.unquantized(*(() if device.type == "cuda" else (torch.float32,)), torch.bfloat16)
-    kernels, memory = ours | sdpa, torch.randn(layers.count, ours["int8"].bytes_read // 4, device=device)
+    kernels = ours | sdpa
+    memory = with_huge_pages(torch.empty(layers.count, ours["int8"].bytes_read // 4, device=device)).normal_()
     runs = {name: kernel.attend for name, kernel in kernels.items()}
     runs |= {f"{name} step": kernel.step for name, kernel in kernels.items()}
     runs |= {name: partial(layers.walk, memory, read) for name, read in _READS.items()}

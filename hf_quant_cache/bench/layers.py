@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from .. import ops
 from ..formats import STORED_TYPES, Scheme
 from ..ops.arguments import empty_exact
+from ..ops.huge_pages import with_huge_pages
 from ..storage import PAGE_TOKENS, SHORT_STEP
 
 _MAX_LAYERS = 128
@@ -62,7 +63,7 @@ class Layers:
         exact = empty_exact(first.layout, table.new_tensor([[0, 0, row, row] for row in range(batch)]))
         context = ops.Context(table.view(batch, -1), tokens, tokens, 0, tokens, exact)
         ops.write(first, context, keys, values)
-        stores = [first._replace(pages=first.pages.clone()) for _ in range(self.count)]
+        stores = [first._replace(pages=_copy(first.pages)) for _ in range(self.count)]
         new, scoring = (self._new[0], self._new[1]), ops.Scoring(width**-0.5, causal_window=tokens)
 
         def run(writes: bool) -> None:
@@ -96,7 +97,7 @@ class Layers:
 
         forms, queries = {}, {"packed": self._query.view(batch, heads, -1, width), "grouped": self._query}
         for dtype in dtypes:
-            caches = [self._states.to(dtype, copy=True) for _ in range(self.count)]
+            caches = [_copy(self._states, dtype) for _ in range(self.count)]
             for backend, layout in product(_SDPA_BACKENDS, queries):
                 form = partial(run, caches, self._new.to(dtype), queries[layout].to(dtype), backend)
                 name = f"sdpa {str(dtype).removeprefix('torch.')} {backend.name.split('_')[0].lower()} {layout}"
@@ -106,3 +107,8 @@ class Layers:
         if not forms:
             raise ValueError("This device has no fused SDPA to compare with.")
         return forms
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """In the same kind of memory as a cache's pages, for all contenders alike."""
+    return with_huge_pages(torch.empty_like(tensor, dtype=dtype)).copy_(tensor)

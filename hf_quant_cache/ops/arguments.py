@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .huge_pages import with_huge_pages
 from .layout import FIRST_TOKENS, RECENT_TOKENS, Layout, Side
 
 POSITION_LIMIT = 2**30  # Triton counts positions in int32.
@@ -100,7 +101,7 @@ class Memo:
 
 
 def empty_pages(layout: Layout, count: int, device: torch.device) -> Tensor:
-    return torch.empty((count, layout.heads, layout.page_bytes), dtype=torch.uint8, device=device)
+    return with_huge_pages(torch.empty((count, layout.heads, layout.page_bytes), dtype=torch.uint8, device=device))
 
 
 def empty_exact(layout: Layout, marks: Tensor) -> Exact | None:

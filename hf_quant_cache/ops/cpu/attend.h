@@ -278,15 +278,21 @@ static void attend_split(Workspace *space, const Job *job, Head head, int row_co
         attend_floats(space, job, &head, space->rows + h * row_count, row_count, split, visible);
 }
 
+#define ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
+#define ZIP_HIGH(i) (ZIP_LOW(i) + LANES / 2)
+
+/* `coded` has its channels in the order of `unpack_values`. */
 static void add_coded_output(float *restrict output, const float *restrict coded, const Side *values) {
-#define REORDER(BITS) \
-    if (values->bits == BITS) \
-        for (int at = 0; at < values->padded_width; at += run_of(BITS) * fields_of(BITS)) \
-            FOR_UNROLLED (int i = 0; i < run_of(BITS); i++) \
-                FOR_UNROLLED (int field = 0; field < fields_of(BITS); field++) \
-                    output[at + i * fields_of(BITS) + field] += coded[at + field * run_of(BITS) + i];
-    FOR_EACH_BIT_WIDTH(REORDER)
-#undef REORDER
+    const int fields = fields_of(values->bits), run = run_of(2);
+    if (fields == 1) return add_scaled(output, coded, 1, values->padded_width);
+    for (int at = 0; fields == 2 && at < values->padded_width; at += STRIP) {
+        const Floats a = LOAD(Floats, coded + at), b = LOAD(Floats, coded + at + LANES);
+        STORE(output + at, LOAD(Floats, output + at) + SHUFFLE(a, b, ZIP_LOW));
+        STORE(output + at + LANES, LOAD(Floats, output + at + LANES) + SHUFFLE(a, b, ZIP_HIGH));
+    }
+    for (int at = 0; fields == 4 && at < values->padded_width; at += 4 * run)
+        FOR_UNROLLED (int i = 0; i < run; i++)
+            FOR_UNROLLED (int field = 0; field < 4; field++) output[at + 4 * i + field] += coded[at + field * run + i];
 }
 
 /* Its arguments are in powers of two, as scores are. */

@@ -4,11 +4,28 @@
 #define HQC_CODE_PANELS_H
 
 #include "products.h"
+#ifdef HQC_AVX512
+#include "broadcast_keys.h"
+#endif
+
+/* The constants of one variant. With no rows, the codes go into a panel. */
+typedef struct {
+    int bits, exponent_bits;
+    Products kind;
+    int rows;
+} Variant;
+
+/* Where levels are unsigned and registers many, the upper codes of 4 bits need no shift. */
+INLINE bool is_raised(const Variant variant, const int field) {
+    return LANES == 16 && variant.rows && variant.bits == 4 && field;
+}
 
 /* One code from each byte of `main`. With odd bits, `low` has the bytes of the second plane that go with them,
  * and `low_bit` marks the bit in each that goes with field 0. */
-INLINE Words unpack(const int bits, Words main, Words low, Words low_bit, const int field) {
+INLINE Words unpack(const Variant variant, Words main, Words low, Words low_bit, const int field) {
+    const int bits = variant.bits;
     if (bits == 8) return main;
+    if (is_raised(variant, field)) return main & 0xF0F0F0F0;
     const int shift = field * main_bits(bits) - (bits & 1);
     const uint32_t mask = ((1u << main_bits(bits)) - 1) * 0x01010101 << (bits & 1);
     const Words levels = (shift < 0 ? main << 1 : main >> shift) & mask, bit = low_bit << field;
@@ -39,13 +56,6 @@ INLINE void e4m3_as_bfloats(Words bfloats[2], Words codes) {
 /* How many steps four codes take. */
 INLINE int steps_per_word(int exponent_bits) { return exponent_bits ? 2 : 1; }
 
-/* The constants of one variant. With no rows, the codes go into a panel. */
-typedef struct {
-    int bits, exponent_bits;
-    Products kind;
-    int rows;
-} Variant;
-
 typedef struct {
     uint32_t *strip;
     const Product *product;
@@ -54,7 +64,8 @@ typedef struct {
 } Sink;
 
 /* Takes four codes of each column. Of fp8 codes, the even ones come first. */
-INLINE void take_codes(const Variant variant, Sink *sink, const Words codes[2], ptrdiff_t step, const int phase) {
+INLINE void take_codes(const Variant variant, Sink *sink, const Words codes[2], ptrdiff_t step, const int phase,
+                       const int raised) {
 #ifdef HQC_BFLOAT_PRODUCTS
     if (variant.kind == BFLOAT_PRODUCTS) {
         Words bfloats[2][2];
@@ -66,7 +77,8 @@ INLINE void take_codes(const Variant variant, Sink *sink, const Words codes[2], 
     }
 #endif
     if (variant.rows)
-        return add_step(variant.kind, variant.rows, &sink->totals, codes, sink->product, step, phase, &sink->upcoming);
+        return add_step(variant.kind, variant.rows, &sink->totals, codes, sink->product, step, phase, raised,
+                        &sink->upcoming);
     FOR_UNROLLED (int v = 0; v < 2; v++) {
         uint32_t *target = sink->strip + step * steps_per_word(variant.exponent_bits) * STRIP + v * LANES;
         if (!variant.exponent_bits) {
@@ -105,8 +117,9 @@ INLINE void unpack_keys(const Variant variant, Sink *sink, const uint8_t *const 
             FOR_UNROLLED (int v = 0; v < 2; v++)
                 if (bits & 1) low[v] = pick_bytes(lows[v][(size_t)quad * fields / 8 + k * fields / 8], picks);
             FOR_UNROLLED (int field = 0; field < fields; field++) {
-                FOR_UNROLLED (int v = 0; v < 2; v++) codes[v] = unpack(bits, main[v][k], low[v], low_bit, field);
-                take_codes(variant, sink, codes, (quad + k) * fields + field, k * fields + field);
+                FOR_UNROLLED (int v = 0; v < 2; v++) codes[v] = unpack(variant, main[v][k], low[v], low_bit, field);
+                take_codes(variant, sink, codes, (quad + k) * fields + field, k * fields + field,
+                           3 * is_raised(variant, field));
             }
         }
     }
@@ -165,9 +178,9 @@ INLINE void unpack_values(const Variant variant, Sink *sink, const uint8_t *cons
         }
         FOR_UNROLLED (int k = 0; k < 4; k++) {
             FOR_UNROLLED (int v = 0; v < 2; v++)
-                codes[v] = unpack(bits, main[v][k] >> lane_field * main_bits(bits), low[v][k], low_bit,
+                codes[v] = unpack(variant, main[v][k] >> lane_field * main_bits(bits), low[v][k], low_bit,
                                   v * LANES / run % fields);
-            take_codes(variant, sink, codes, 4 * t + k, k);
+            take_codes(variant, sink, codes, 4 * t + k, k, 2 * is_raised(variant, 1));
         }
     }
 }
@@ -219,12 +232,20 @@ INLINE Products direct_kind(int bits, int exponent_bits, bool is_value) {
     return fine_products(is_value);
 }
 
+INLINE void multiply_directly(const Variant variant, Product *product, const uint8_t *const *tiles, int count,
+                              int width, const bool is_value) {
+#ifdef HQC_AVX512
+    if (variant.kind == DIFFERENCE_PRODUCTS && variant.rows == MAX_ROWS)
+        return multiply_broadcast_keys(product, tiles, count, width);
+#endif
+    if (variant.rows <= DIRECT_ROWS) unpack_strips(variant, product, tiles, count, width, is_value);
+}
+
 #define DEFINE_DIRECT(BITS, EXPONENT_BITS, IS_VALUE, ROWS) \
     static void direct_##BITS##EXPONENT_BITS##IS_VALUE##ROWS(Product *product, const uint8_t *const *tiles, int count, \
                                                              int width) { \
-        if (ROWS <= DIRECT_ROWS) \
-            unpack_strips((Variant){BITS, EXPONENT_BITS, direct_kind(BITS, EXPONENT_BITS, IS_VALUE), ROWS}, product, \
-                          tiles, count, width, IS_VALUE); \
+        const Variant variant = {BITS, EXPONENT_BITS, direct_kind(BITS, EXPONENT_BITS, IS_VALUE), ROWS}; \
+        multiply_directly(variant, product, tiles, count, width, IS_VALUE); \
     }
 #define NAME_DIRECT(BITS, EXPONENT_BITS, IS_VALUE, ROWS) direct_##BITS##EXPONENT_BITS##IS_VALUE##ROWS,
 #define FOR_EACH_SIDE_AND_ROWS(action, ...) \

@@ -139,14 +139,15 @@ INLINE void multiply_halves(const int rows, Floats sums[][2], const uint32_t *st
     }
 }
 
-/* The sums of a few rows over one strip of integer codes. A split weight's second part counts 256 times as much. */
+/* The sums of a few rows over one strip of codes, in up to two parts: see `close_totals`. */
 typedef struct {
     Ints parts[MAX_ROWS][2][2];
 } Totals;
 
-/* Adds one step of a strip. `phase` is a constant, equal to `step` modulo `QUAD`. */
+/* Adds one step of a strip. `phase` is a constant, equal to `step` modulo `QUAD`. Bit `v` of `raised` says that
+ * `codes[v]` are 16 times too large: of byte products, those go to the second part. */
 INLINE void add_step(const Products kind, const int rows, Totals *totals, const Words codes[2], const Product *product,
-                     ptrdiff_t step, const int phase, Upcoming *upcoming) {
+                     ptrdiff_t step, const int phase, const int raised, Upcoming *upcoming) {
     const int parts = kind == BYTE_PRODUCTS ? 1 : 2;
     if (phase % QUAD == 0) fetch(upcoming, parts * LANES / 4);
     FOR_UNROLLED (int part = 0; part < parts; part++) {
@@ -156,7 +157,7 @@ INLINE void add_step(const Products kind, const int rows, Totals *totals, const 
             const Words weights =
                 splat_word(LOAD(uint32_t, (const uint32_t *)product->weights[r] + parts * step + part));
             FOR_UNROLLED (int v = 0; v < 2; v++) {
-                Ints *total = &totals->parts[r][v][splits_weights(kind) ? part : 0], sum = *total;
+                Ints *total = &totals->parts[r][v][splits_weights(kind) ? part : raised >> v & 1], sum = *total;
                 if (kind == SHORT_PRODUCTS) sum = add_short_products(sum, widened[v], (Shorts)weights);
 #ifdef HQC_SPLIT_PRODUCTS
                 else if (splits_weights(kind) && HAS_UNSIGNED_WEIGHTS) sum = add_byte_products(sum, weights, codes[v]);
@@ -199,17 +200,20 @@ INLINE void multiply_bfloats(const int rows, Totals *totals, const uint32_t *str
 #define EVEN_OF_PIECES(i) ((i) / 4 * 4 + (i) % 2 * 2 + (i) % 4 / 2 * LANES)
 #define ODD_OF_PIECES(i) (EVEN_OF_PIECES(i) + 1)
 
+INLINE Words join_parts(const Products kind, Words first, Words second) {
+    if (kind == SPLIT_PRODUCTS) return first + (second << 8);
+    if (kind == DIFFERENCE_PRODUCTS) return first + ((second - first) << 7);
+#ifdef HQC_BYTE_PRODUCTS
+    if (kind == BYTE_PRODUCTS) return (Words)(widen_byte_sums((Ints)first) + ((Ints)second >> 4));
+#endif
+    return first;
+}
+
 INLINE void close_totals(const Products kind, const int rows, Floats sums[][2], const Totals *totals) {
     FOR_UNROLLED (int r = 0; r < rows; r++)
         FOR_UNROLLED (int v = 0; v < 2; v++) {
             const Words first = (Words)totals->parts[r][v][0], second = (Words)totals->parts[r][v][1];
-            Words total = first;
-            if (kind == SPLIT_PRODUCTS) total += second << 8;
-            if (kind == DIFFERENCE_PRODUCTS) total += (second - first) << 7;
-#ifdef HQC_BYTE_PRODUCTS
-            if (kind == BYTE_PRODUCTS) total = (Words)widen_byte_sums((Ints)first);
-#endif
-            sums[r][v] = kind != BFLOAT_PRODUCTS ? CONVERT((Ints)total, Floats)
+            sums[r][v] = kind != BFLOAT_PRODUCTS ? CONVERT((Ints)join_parts(kind, first, second), Floats)
                                                  : (Floats)SHUFFLE(first, second, EVEN_OF_PIECES) +
                                                        (Floats)SHUFFLE(first, second, ODD_OF_PIECES);
         }
@@ -224,7 +228,7 @@ INLINE void multiply_integers(const Products kind, const int rows, Floats sums[]
     for (ptrdiff_t quad = 0; kind != BFLOAT_PRODUCTS && quad < product->steps; quad += QUAD)
         FOR_UNROLLED (int k = 0; k < QUAD; k++, strip += STRIP)
             add_step(kind, rows, &totals, (Words[]){LOAD(Words, strip), LOAD(Words, strip + LANES)}, product, quad + k,
-                     k, upcoming);
+                     k, 0, upcoming);
     close_totals(kind, rows, sums, &totals);
 }
 

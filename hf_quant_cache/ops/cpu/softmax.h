@@ -264,12 +264,13 @@ static void round_query(Query *query, Products kind, const Side *keys, float sca
     const int width = keys->padded_width;
     float ordered[MAX_WIDTH];
 #define REORDER(BITS) \
-    if (keys->bits == BITS) \
+    if (keys->bits == BITS && BITS < 8) \
         for (int at = 0; at < width; at += 16) \
             FOR_UNROLLED (int i = 0; i < 16; i++) \
                 ordered[at + i] = query->floats[at + channel_at(i, 4, fields_of(BITS))];
     FOR_EACH_BIT_WIDTH(REORDER)
 #undef REORDER
+    if (keys->bits == 8) memcpy(ordered, query->floats, width * sizeof(float));
     Floats largest = splat(0), positive = splat(0), negative = splat(0);
     for (int i = 0; i < width; i += LANES) {
         const Floats x = LOAD(Floats, ordered + i);

@@ -143,7 +143,8 @@ INLINE Floats clamp(Floats x, float lowest, float highest) { return greater(spla
 /* Weights below this power of two do not count, so that no later product is subnormal, which is slow. */
 static const float LEAST_EXPONENT = -60;
 
-/* 2^x for `LEAST_EXPONENT <= x <= 0`, to 4e-6 relative. Each step waits for the last, so several vectors take turns. */
+/* 2^x for `LEAST_EXPONENT <= x < 128`, to 4e-6 relative. Each step waits for the last, so several vectors take turns.
+ */
 INLINE void exp2_in_range(Floats *x, const int count) {
     static const float TERMS[] = {9.5828e-3f, 5.59064e-2f, 2.4024099e-1f, 6.9312419e-1f, 1}; /* Of least error. */
     Floats shifted[4], series[4];

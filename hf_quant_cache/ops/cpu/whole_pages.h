@@ -12,6 +12,9 @@
 INLINE int pass_beats(int rows) { return (rows * LANES + 15) / 16; }
 INLINE int page_softmax_beats(int rows) { return 4 * pass_beats(rows) * WHOLE_PAGE / LANES; }
 
+/* Any base near the greatest score will do, and raising it costs more than a chunk's exponentials. */
+static const float MAX_SLACK = 6;
+
 /* Each row's product with the keys' centre. */
 INLINE Floats score_centre(const int count, const Row *rows, const uint8_t *record, const Side *keys) {
     Floats sums[MAX_ROWS] = {{0}};
@@ -23,7 +26,7 @@ INLINE Floats score_centre(const int count, const Row *rows, const uint8_t *reco
     return reduce_rows(SUM, sums) * LOAD(float, record + keys->centre_scale_at);
 }
 
-/* Turns products with the keys into scores, and says whether any is above its row's maximum. */
+/* Turns products with the keys into scores, and says whether any is far above its row's maximum. */
 INLINE bool finish_page_scores(const int count, Team *restrict team, const Chunk *chunk, const Head *head,
                                Upcoming *upcoming) {
     const Layout *layout = &head->context->layout;
@@ -49,7 +52,7 @@ INLINE bool finish_page_scores(const int count, Team *restrict team, const Chunk
         }
     }
     Ints is_above = {0};
-    FOR_UNROLLED (int r = 0; r < count; r++) is_above |= most[r] > rows[r].max;
+    FOR_UNROLLED (int r = 0; r < count; r++) is_above |= most[r] > rows[r].max + MAX_SLACK;
     return any(is_above);
 }
 
@@ -147,7 +150,8 @@ INLINE void weigh_page_rows(const int count, Team *team, const Chunk *chunk, con
     const Floats units = team->is_biased ? weigh_page_values(count, team, chunk, head, kind, true, &upcoming)
                                          : weigh_page_values(count, team, chunk, head, kind, false, &upcoming);
 #define STORE_ROWS(KIND) \
-    if (kind == KIND) store_page_weights(KIND, count, team, chunk, head, units, &upcoming);
+    if (kind == KIND && KIND != FLOAT_PRODUCTS && KIND != DIFFERENCE_PRODUCTS) \
+        store_page_weights(KIND, count, team, chunk, head, units, &upcoming);
     FOR_EACH_KIND(STORE_ROWS)
 #undef STORE_ROWS
     team->upcoming = upcoming;
