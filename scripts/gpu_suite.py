@@ -31,7 +31,7 @@ CHECKS = "hf_quant_cache.bench.kernel_checks --json {json}"
 KERNELS = """
     int8:prefill,decode,write,read,decode+mask,decode+compiled,decode+served,prefill+mask,decode+options,prefill+options
     int4:decode,prefill,write,read,decode+mask,decode+compiled,decode+chosen
-    fp8 fp8:decode+mask fp8/static int8/static:decode
+    fp8 fp8:decode+mask fp8/static int8/static:decode linear:product
     int8/dynamic/512+64:decode,prefill,write,decode+chosen int4/dynamic/512+64:decode int8/dynamic/64:decode,prefill
     int4/dynamic/256:decode,prefill fp8_e5m2:decode int3:decode,prefill,write,read int2:decode,prefill,write,read
 """
@@ -40,7 +40,10 @@ BENCH = "hf_quant_cache bench --device cuda --json {json} --rounds 9"
 TOY_BENCH = "hf_quant_cache bench random-toy --device cpu --json {json} --rounds 1"
 EAGER = "--caches int8 int4 dynamic dynamic-no-cudnn transformers-fp8 quanto"
 PYTEST = "pytest -v --tb=short --disable-warnings -p no:cacheprovider -p tests.failures_at_once"
-GPU_TESTS = "tests/ops/test_triton_on_gpu.py tests/integration/test_compile.py tests/serving/test_generate_batch.py"
+GPU_TESTS = """
+    tests/ops/test_triton_on_gpu.py tests/integration/test_compile.py tests/serving/test_generate_batch.py
+    tests/linears/test_layers.py tests/linears/test_experts.py
+"""
 # Runs `python -m`, with the tilings in its first argument.
 TUNED = (
     "import json, runpy, sys; from hf_quant_cache.bench.launch_plans import adopt; adopt(json.loads(sys.argv.pop(1))); "
@@ -56,7 +59,7 @@ class Part(NamedTuple):
 
 # The most telling first. Compiling takes most of the time, so the first two parts compile for the others, in parallel.
 PARTS = {
-    "kernels": Part(85, f"{CHECKS} {KERNELS}", f"{CHECKS} --toy fp8/static/32:decode+mask,scatter"),
+    "kernels": Part(85, f"{CHECKS} {KERNELS}", f"{CHECKS} --toy fp8/static/32:decode+mask linear:product"),
     "plans": Part(110, f"{PLANS} int8 int4", f"{PLANS} --toy int4"),
     "layer": Part(60, f"{BENCH} --gpu --caches int8 fp8 int4", f"{TOY_BENCH} --gpu --caches fp8"),
     "eager": Part(

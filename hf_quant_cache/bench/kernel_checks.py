@@ -13,15 +13,24 @@ from pathlib import Path
 
 import torch
 
+from ..linears import triton as linear_kernels
+from ..linears.self_check import find_fault
 from ..ops.first_use import BACKEND_VARIABLE
 from .isolation import faults_of
 from .variants import CASE_FORM, operations, parse_case
 
 
+LINEAR = "linear"  # In place of a cache's format: the product with FP8 weights.
+
+
 def _check(layer: str, name: str, is_toy: bool) -> None:
     os.environ.pop(BACKEND_VARIABLE, None)
     warnings.filterwarnings("error", "hf_quant_cache's kernel")
-    operations(layer, torch.device("cpu" if is_toy else "cuda:0"), is_toy)[name]()
+    device = torch.device("cpu" if is_toy else "cuda:0")
+    if layer != LINEAR:
+        operations(layer, device, is_toy)[name]()
+    elif fault := find_fault(linear_kernels, device):
+        raise ArithmeticError(fault)
     if not is_toy:
         torch.cuda.synchronize()
 

@@ -93,7 +93,7 @@ def decode_blocks(
             centre_scores = _score(queries, as_strands(key_centre, K), T)
             scores = tl.fma(centre_scores * row_scale, tl.where(key_words < 0, key_centre_scale, 0.0), scores)
         is_live = is_coded(h, rows, first, BLOCK, L)[None, :]
-        scores, is_seen = restrict(scores, is_live, positions, rows, T.is_history_causal, T)
+        scores, is_seen = restrict(scores, is_live, positions, first, rows, T.is_history_causal, T)
 
         if V.is_dynamic:
             words = tl.load(word_pointers(pages, slots, V))[None, :]

@@ -150,17 +150,19 @@ def _untuned(layout: Layout, device: Device, step: Step) -> Tiling:
         rows = min(max(step.rows, 16), 32) if step.is_long and widest <= 128 else 16
         return Tiling(rows, 16, 4 if widest <= 128 else 8, 1, min_blocks=8)
     if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
-        return Tiling(16, 32, 4, 3, min_blocks=4)
+        return Tiling(16, 32, 8, 3, min_blocks=4)
     if step.is_long and not (is_nvidia or device.is_interpreted):
         return Tiling(min(max(step.rows, 16), max(8192 // widest, 16)), 32, 4, 2, min_blocks=8)
     if step.is_long:
         rows = min(max(step.rows, 16), max(16384 // widest, 32))
-        return Tiling(rows, 64 if widest <= 128 else 32, 8 if rows * widest > 8192 else 4, 3, min_blocks=4)
+        is_plain = widest <= 128 and not (step.mask_has_rows or step.has_softcap)
+        return Tiling(rows, 64 if is_plain else 32, 8 if rows * widest > 8192 else 4, 3, min_blocks=4)
     # A matrix instruction has 8 rows on NVIDIA, and 16 on AMD.
     rows = min(max(step.rows, 8 if is_nvidia else 16), DECODE_ROWS)
     planes = max(len(side.code_type.planes) for side in layout.sides)
-    is_light = is_nvidia and rows * widest <= 1024 and planes * widest <= 128
-    return Tiling(rows, 64 if widest <= 128 else 32, 2 if is_light else 4, 3)
+    if is_nvidia and rows * widest <= 2048 and planes * widest <= 128 * (2 if planes == 1 else 1):
+        return Tiling(rows, 64 if rows * widest <= 1024 else 32, 2, 3)
+    return Tiling(rows, 64 if widest <= 128 else 32, 4, 3)
 
 
 def _tilings(layout: Layout, device: Device, step: Step) -> Iterator[Tiling]:
@@ -197,7 +199,7 @@ def plan_attention(
             writers=2 * (step.writes and facts.is_centred),
             chunk=_chunk(layout, device, tiling.warps, 8),
             float_block=min(
-                tiling.block, 32 if _widest(layout) <= 128 else 16
+                tiling.block, 32 if step.is_long and _widest(layout) <= 128 else 16
             ),  # Of exact tokens, and of the step's own.
             last_split_blocks=tiling.min_blocks * facts.is_centred,  # What the exact tokens cost.
             fan_in=_FAN_IN,

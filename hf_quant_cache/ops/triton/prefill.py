@@ -20,6 +20,17 @@ def _per_token(numbers: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _shared_centre(h: Head, first: tl.tensor, L: tl.constexpr, S: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """`centre_as_half` for a block that lies in one page."""
+    page = h.pages + find_pages(h, first, L)[0]
+    centre, scale = centre_as_half(page, L, S)
+    if S.span > 128:  # One line would leave a thread only a few bytes, and the whole block would be laid out so.
+        lines = centre_as_half(tl.broadcast_to(page, (8,)), L, S)[0]
+        centre = tl.reshape(tl.broadcast_to(lines[None], (T.block // 8, 8, S.span)), (T.block, S.span))
+    return centre, scale
+
+
+@triton.jit
 def _dequantize(
     h: Head, first: tl.tensor, tokens: tl.tuple, L: tl.constexpr, S: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
@@ -37,7 +48,7 @@ def _dequantize(
         scale, zero = unpack_token_scales(words, S)
         largest = scale * ((S.highest - S.lowest) / 2**13)  # The unit puts the largest element below 2^15.
         if L.is_centred:
-            centre, centre_scale = centre_as_half(pages if T.has_chosen else h.pages + find_pages(h, first, L)[0], L, S)
+            centre, centre_scale = centre_as_half(pages, L, S) if T.has_chosen else _shared_centre(h, first, L, S, T)
             if L.has_half_centres:
                 centre, power = normalised(centre.to(tl.float32))
                 centre_scale *= power if T.has_chosen else tl.max(power)
@@ -104,7 +115,8 @@ def prefill_blocks(
             rotary, rotary_unit = _dequantize(h, first, tokens, L, L.values, T)
             scores = tl.fma(tl.dot(q.rotary, tl.trans(rotary)), (q.rotary_scale * rotary_unit)[:, None], scores)
         if T.has_mask or T.has_softcap or T.is_history_causal or T.has_chosen or L.page_tokens % BLOCK != 0:
-            scores, _ = restrict(scores, is_live[None, :], positions[None, :], rows, T.is_history_causal, T)
+            run = None if T.has_chosen else first
+            scores, _ = restrict(scores, is_live[None, :], positions[None, :], run, rows, T.is_history_causal, T)
         elif _has_gaps(h, rows, first, BLOCK, L):
             scores = tl.where(is_live[None, :], scores, float("-inf"))
         if T.is_latent:
@@ -141,7 +153,7 @@ def add_own_tokens(
         scores = tl.dot(q.main, tl.trans(k)) * q.scale[:, None] * key_scales[None, :]
         if T.is_latent:
             scores += tl.dot(q.rotary, tl.trans(v)) * q.rotary_scale[:, None] * value_scales[None, :]
-        scores, is_seen = restrict(scores, is_own[None, :], positions[None, :], rows, T.is_causal, T)
+        scores, is_seen = restrict(scores, is_own[None, :], positions[None, :], first, rows, T.is_causal, T)
         if T.is_latent:
             state = add_tokens(state, scores, is_seen, k, key_scales, T)
         else:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .masks import mask_entries
 from .rounding import SMALLEST_SCALE
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -83,33 +84,23 @@ def normalised(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _mask_entries(positions: tl.tensor, rows: Rows, T: tl.constexpr) -> tl.tensor:
-    """`[rows | 1, tokens]`, and anything outside the mask's columns."""
-    start = rows.mask[:, None] if T.mask_has_rows else rows.mask
-    is_column = (positions - rows.origin).to(tl.uint32) < rows.columns.to(tl.uint32)
-    DTYPE: tl.constexpr = tl.int8 if start.dtype.element_ty == tl.int1 else start.dtype.element_ty
-    BYTES: tl.constexpr = DTYPE.primitive_bitwidth // 8
-    if BYTES >= 4 or (T.mask_has_rows and T.rows > 16):
-        entries = tl.load(start + positions, is_column)
-    else:
-        # Only whole words are fetched ahead. So each entry is cut from the aligned one that holds it.
-        skew = (start.to(tl.int64) & 3).to(tl.int32)
-        offsets = positions * BYTES + skew
-        words = (start - skew // BYTES).to(tl.pointer_type(tl.int32))
-        entries = tl.load(words + (offsets >> 2), is_column) >> (offsets & 3) * 8
-        entries = entries.to(tl.int8 if BYTES == 1 else tl.int16).to(DTYPE, bitcast=True)
-    return entries
-
-
-@triton.jit
 def restrict(
-    scores: tl.tensor, is_seen: tl.tensor, positions: tl.tensor, rows: Rows, IS_CAUSAL: tl.constexpr, T: tl.constexpr
+    scores: tl.tensor,
+    is_seen: tl.tensor,
+    positions: tl.tensor,
+    first: tl.tensor,
+    rows: Rows,
+    IS_CAUSAL: tl.constexpr,
+    T: tl.constexpr,
 ) -> tl.tuple:
-    """Cap and mask `scores` `[rows, tokens]`. `is_seen` and `positions` are `[1, tokens]`. Also says which count."""
+    """Cap and mask `scores` `[rows, tokens]`, and say which count.
+
+    `is_seen` and `positions` are `[1, tokens]`. The latter count up from `first`, unless that is None.
+    """
     if T.has_softcap:
         scores = _soft_cap(scores, rows.softcap) * LOG2_E
     if T.has_mask:
-        entries = _mask_entries(positions, rows, T)
+        entries = mask_entries(rows.mask, positions, first, rows.origin, rows.columns, T)
         if entries.dtype.is_floating():
             bias = entries.to(tl.float32) * LOG2_E
             scores += bias
