@@ -19,7 +19,6 @@ from ..ops.first_use import BACKEND_VARIABLE
 from .isolation import faults_of
 from .variants import CASE_FORM, operations, parse_case
 
-
 LINEAR = "linear"  # In place of a cache's format: the product with FP8 weights.
 
 
