@@ -7,6 +7,7 @@ import argparse
 import itertools
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -41,21 +42,21 @@ def miss() -> None:
 
 
 def lookup() -> None:
-    """On a model so small that the store's share shows."""
+    """The store's own part of a hit. All entries part at one page, which is its hardest case."""
     sizes = {"vocab_size": 1000, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
-    tiny, system = (
-        AutoModelForCausalLM.from_config(LlamaConfig(**sizes, num_hidden_layers=1)).eval(),
-        random_ids(128, 1000),
-    )
-    runs = {}
+    tiny = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, num_hidden_layers=1)).eval()
+    system, runs = random_ids(128, 1000), {}
     for count in (10_000, 100):
         store, texts = PromptStore(), [torch.cat([system, random_ids(80, 1000)], 1) for _ in range(count)]
         for text in texts:
             ask(tiny, text, store)
-        turns = itertools.cycle(texts[:: count // 100])
-        runs[str(count)] = lambda turns=turns, store=store: ask(tiny, next(turns), store)
+        with patch.object(store, "_fetch", wraps=store._fetch) as fetch:
+            for text in texts[:: count // 100]:
+                ask(tiny, text, store)
+        calls = itertools.cycle(fetch.call_args_list)
+        runs[str(count)] = lambda calls=calls, store=store: store._fetch(*next(calls).args)
     many, few = interleaved(runs, 500, tiny.device).values()
-    print(f"A hit among 10,000 entries / among 100: {many.median / few.median:.2f}")
+    print(f"A lookup among 10,000 entries / among 100: {many.median / few.median:.2f} ({many.median:.2f} ms)")
 
 
 def memory() -> None:
@@ -96,6 +97,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--text", type=Path)
-    arguments, model = parser.parse_args(), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    arguments = parser.parse_args()
+    if arguments.measure == "kl" and arguments.text is None:
+        parser.error("kl needs --text")
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     with torch.no_grad():
         measures[arguments.measure]()
