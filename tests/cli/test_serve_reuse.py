@@ -3,15 +3,19 @@
 import json
 import logging
 import socket
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import transformers
+from PIL import Image
 
 from hf_quant_cache.bench import conversation
 
-from ..calibration.subjects import saved_model, some_texts
+from ..calibration.subjects import saved_model, some_texts, tiny_tokenizer
+from ..families import tiny_model
 from ..serving.serve import needs_batching
 from .running import error_of, output_of
 from .servers import KEYS, TEXT, memory_peak, saved, serving
@@ -117,3 +121,25 @@ def test_bench_waits_for_a_server_ends_it_and_says_why_one_did_not_start():
         socket.create_connection(("127.0.0.1", port)).close()
     with pytest.raises(ValueError, match="did not start: no model"), conversation.running(["-c", "exit('no model')"]):
         pass
+
+
+def test_an_image_is_reused_only_if_it_is_the_same_and_never_comes_from_the_servers_disk(tmp_path):
+    tokenizer, sizes = tiny_tokenizer(), {"size": {"shortest_edge": 8}, "crop_size": 8}
+    parts = "{% for part in messages[0].content %}{{ part.text or '<unk>' }} {% endfor %}"
+    options = {"image_token": "<unk>", "patch_size": 4, "chat_template": parts}
+    processor = transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(**sizes), tokenizer, **options)
+    for each in (tiny_model("LLaVA"), processor):
+        each.save_pretrained(tmp_path / "model")
+
+    def ask(url):
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": TEXT}]
+        return server.ask([{"role": "user", "content": content}], salt="same", max_tokens=1).cached
+
+    def picture(colour):
+        Image.new("RGB", (8, 8), colour).save(tmp_path / "picture.png")
+        return f"data:image/png;base64,{b64encode((tmp_path / 'picture.png').read_bytes()).decode()}"
+
+    with serving(tmp_path / "model", "--continuous-batching") as server:
+        assert [ask(picture(colour)) for colour in ("red", "blue", "red")] == [0, 0, 84]
+        with pytest.raises(openai.BadRequestError, match="must come as a data"):
+            ask(str(tmp_path / "picture.png"))
