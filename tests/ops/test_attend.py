@@ -169,6 +169,7 @@ def test_long_context_in_several_splits(backend, code, scales):
 
 @pytest.mark.parametrize("code", ["int8", "int4", *NARROW_CODES])
 @pytest.mark.parametrize("width", [32, 128, 512])
+@pytest.mark.parametrize("native", ["cpu", "avx2", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
 def test_sums_of_the_highest_codes_do_not_overflow(native, code, width):
     """Once rotated, a token is one spike below channels at the top of its range, and a query has one sign."""
     case = Case(code, padding=0, batch=1, heads=1, tokens=1100, key_width=width, value_width=width)

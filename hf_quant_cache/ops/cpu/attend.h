@@ -49,7 +49,8 @@ static size_t lay_out_workspace(char *memory, const Job *job) {
             if (side->is_value) row.output = floats, row.coded_output = coded;
             else row.queries[side->role] = (Query){floats, coded};
         }
-        row.weights = take(memory, &used, CHUNK);
+        if (r < job->block_rows) row.weights = take(memory, &used, CHUNK);
+        else if (space) row.weights = space->rows[r - job->block_rows].weights; /* Heads take turns. */
         if (space) space->rows[r] = row;
     }
     if (space) space->float_tokens = tokens, space->chunk.has_dead = true;
@@ -138,7 +139,7 @@ INLINE void multiply_codes(Product *product, Workspace *space, const Job *job, c
 
 /* Multiplies the team's queries with a side of the chunk, or its weights with the values. `product` keeps what the
  * panel holds from one team to the next. */
-static void multiply_team(Product *product, Workspace *space, const Job *job, const Side *side) {
+INLINE void multiply_team(Product *product, Workspace *space, const Job *job, const Side *side) {
     Team *team = &space->team;
     const bool is_coded = space->chunk.source == CODED_TOKENS, is_value = side->is_value;
     const float code_unit = is_coded && side->exponent_bits ? half_to_code_factor(side) : 1;

@@ -80,7 +80,7 @@ static int64_t bytes_per_beat(const Job *job) {
     if (job->whole_pages) {
         for (int64_t rows = job->rows; rows > 0; rows -= MAX_ROWS)
             beats += product_beats(job, WHOLE_PAGE) + page_softmax_beats((int)min64(rows, MAX_ROWS));
-        return min64(layout->page_bytes * 17 / 16 / beats + 1, CACHE_LINE);
+        return min64(layout->page_bytes * 33 / 32 / beats + 1, CACHE_LINE);
     }
     beats = 4 * CHUNK_TILES + (8 + 3 * min64(job->rows, MAX_ROWS)) * SOFTMAX_BEATS * CHUNK / LANES / 4;
     beats += product_beats(job, CHUNK);

@@ -17,7 +17,7 @@ INLINE uint32_t *column_of(uint32_t *panel, unsigned column, int steps) {
 }
 
 /* How many codes a byte of the main plane holds. Codes of one bit are unpacked like those of three. */
-INLINE int fields_of(int bits) { return bits == 1 ? 4 : 8 / main_bits(bits); }
+INLINE int fields_of(int bits) { return bits == 8 ? 1 : bits >= 4 ? 2 : 4; }
 
 /* Unpacking takes a field from each of `run` bytes at a time. This is the channel that it puts at `index`. */
 INLINE int channel_at(int index, int run, int fields) {

@@ -56,16 +56,28 @@ INLINE bool finish_page_scores(const int count, Team *restrict team, const Chunk
     return any(is_above);
 }
 
+/* Where its order of channels is easily had, `coded_output` takes the centre too, so `output` stays out of the cache.
+ */
 INLINE void add_centre(const int count, const Row *rows, const uint8_t *record, const Side *values, Floats shares) {
     const uint8_t *codes = record + values->centre_at;
+    const int fields = fields_of(values->bits);
     float *outputs[MAX_ROWS];
     if (!any(shares != 0.0f)) return;
-    FOR_UNROLLED (int r = 0; r < count; r++) outputs[r] = rows[r].output;
+    FOR_UNROLLED (int r = 0; r < count; r++) outputs[r] = fields <= 2 ? rows[r].coded_output : rows[r].output;
     shares *= LOAD(float, record + values->centre_scale_at);
-    for (ptrdiff_t channel = 0, width = values->padded_width; channel < width; channel += LANES) {
-        const Floats centre = CONVERT(load_bytes(codes + channel), Floats);
+    for (ptrdiff_t channel = 0, width = values->padded_width; channel < width; channel += STRIP) {
+        Ints centre[2];
+        if (fields == 2) {
+            const Ints pairs = load_shorts(codes + channel);
+            centre[0] = (Ints)((Words)pairs << 24) >> 24, centre[1] = pairs >> 8;
+        } else {
+            centre[0] = load_bytes(codes + channel), centre[1] = load_bytes(codes + channel + LANES);
+        }
         FOR_UNROLLED (int r = 0; r < count; r++)
-            STORE(outputs[r] + channel, multiply_add(centre, splat(shares[r]), LOAD(Floats, outputs[r] + channel)));
+            FOR_UNROLLED (int v = 0; v < 2; v++) {
+                float *output = outputs[r] + channel + v * LANES;
+                STORE(output, multiply_add(CONVERT(centre[v], Floats), splat(shares[r]), LOAD(Floats, output)));
+            }
     }
 }
 
