@@ -60,8 +60,9 @@ def test_a_later_turn_reads_only_what_is_new_also_after_a_restart(family, config
             for question in turns:
                 results[len(results)] = last = client.ask(history + question)
                 history = last.prompt_ids + last.generated_tokens
+            results[len(results)] = client.ask(questions[0])  # So short that its exact first tokens matter.
             assert client.ask(history, user=f"new {len(results)}".encode()).reused == 0
-    assert [result.reused for result in results.values()] == [0, 335, 371]
+    assert [result.reused for result in results.values()] == [0, 335, 0, 371, 10]
     assert_right(model, config, results)
 
 
