@@ -124,19 +124,27 @@ def _first(reply):
     return reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens
 
 
+def start_quickly(patch, log):
+    """The model's process is then a fork of a warm one, and logs to that file."""
+    from transformers.cli.serving import model_manager
+
+    context = warm_context()
+    patch.setattr(model_manager, "multiprocessing", SimpleNamespace(get_context=lambda _: context))
+    patch.setattr(model_manager, "run_until_parent_exits", partial(_run_watched, log))
+    patch.setattr("hf_quant_cache.cli.server.freeze_garbage_collector", gc.freeze)  # Without a full collection.
+
+
 @contextmanager
 def serving(folder, *flags, log=None):
     import openai
     import uvicorn
     from transformers.cli.serving import model_manager
 
-    context, log = warm_context(), log or folder.parent / "model.log"
-    port, codes = free_port(), []
+    port, codes, log = free_port(), [], log or folder.parent / "model.log"
     command = ["serve", str(folder), "--device", "cpu", "--port", str(port), *map(str, flags)]
     thread = threading.Thread(target=lambda: codes.append(main(command)), daemon=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_manager, "multiprocessing", SimpleNamespace(get_context=lambda _: context))
-        patch.setattr(model_manager, "run_until_parent_exits", partial(_run_watched, log))
+        start_quickly(patch, log)
         patch.setattr("hf_quant_cache.cli.plain_output", nullcontext)  # It would outlive pytest's own streams.
         servers, engines = _watch(patch, uvicorn.Server), _watch(patch, model_manager.EngineClient)
         thread.start()

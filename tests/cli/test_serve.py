@@ -29,6 +29,7 @@ from .servers import (
     kernel_calls,
     saved,
     serving,
+    start_quickly,
 )
 
 openai = pytest.importorskip("openai")
@@ -110,8 +111,9 @@ def test_a_model_that_is_refused_in_its_own_process_ends_in_one_line(tmp_path, c
     tiny_model("lfm2").save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     flags = "--continuous-batching", "--cb-num-blocks", "16", "--device", "cpu", "--port", str(free_port())
+    start_quickly(monkeypatch, tmp_path / "log")
     assert main(["serve", str(tmp_path), *flags]) == 1
-    log = capfd.readouterr().err
+    log = (tmp_path / "log").read_text() + capfd.readouterr().err
     assert "Traceback" not in log
     assert log.splitlines()[-1].startswith("hf-quant-cache: Lfm2ForCausalLM cannot run on quantized pages")
 

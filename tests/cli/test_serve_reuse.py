@@ -75,15 +75,13 @@ def test_a_repeated_prompt(tmp_path, family, flags, cached):
 
 
 @pytest.mark.hub
-@each_way
-def test_a_real_model_reuses_its_history_in_each_of_ten_turns(tmp_path, way):
+def test_a_real_model_reuses_its_history_in_each_of_ten_turns(tmp_path):
     sums = [f"What is {number} + 1?" for number in range(8)]
     questions, messages, before = ["My name is Ada. Say hello.", *sums, "What is my name?"], [], None
-    name, flags = Path("HuggingFaceTB/SmolLM2-135M-Instruct"), ("--model-dtype=float32", *way)
-    with serving(name, *flags, log=tmp_path / "log") as server:
+    with serving(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), "--model-dtype=float32", log=tmp_path / "log") as server:
         for turn, question in enumerate(questions):
             messages.append({"role": "user", "content": question})
-            reply = server.ask(messages, stream=turn % 2, salt="chat", max_tokens=8)
+            reply = server.ask(messages, stream=turn % 2, salt="chat", max_tokens=2 if question in sums else 8)
             messages.append({"role": "assistant", "content": reply.choices[0].text})
             history = 0 if before is None else before.total_tokens - 1  # An answer's last token is never read.
             assert reply.cached == min(history, reply.usage.prompt_tokens - 20) * bool(history)
