@@ -6,6 +6,7 @@ import torch
 
 from hf_quant_cache import ops
 from hf_quant_cache.formats import INT8, Scheme
+from hf_quant_cache.ops import huge_pages
 
 
 def flags_of_memory_at(address):
@@ -15,7 +16,7 @@ def flags_of_memory_at(address):
     raise LookupError(address)
 
 
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+@pytest.mark.skipif(not huge_pages.ARE_ALLOWED, reason="needs Linux's huge pages")
 def test_a_large_store_asks_for_huge_pages():
     """It is larger than anything that malloc would reuse, so the advice is not someone else's."""
     states = torch.empty(1, 8, 1, 128)
