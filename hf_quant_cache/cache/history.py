@@ -174,8 +174,9 @@ def _outside_graph(method: Callable[..., Any], *arguments: Any) -> Any:
 def stand_ins(
     source: Source, key_shape: tuple[int, ...], value_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Pair:
-    keys: Any = _make_wrapper(LazyStates, key_shape, dtype=dtype, device=device)
-    values: Any = _make_wrapper(LazyStates, value_shape, dtype=dtype, device=device)
+    # Keywords would take a fifth longer.
+    keys: Any = _make_wrapper(LazyStates, key_shape, None, None, None, dtype, torch.strided, device)
+    values: Any = _make_wrapper(LazyStates, value_shape, None, None, None, dtype, torch.strided, device)
     keys.quantized_source, values.quantized_source = (source, 0), (source, 1)
     return keys, values
 

@@ -81,7 +81,7 @@ def attend(
     keys, values = new or own or (None, None)
     firsts, recents, marks = exact or (None, None, None)
     extras, addresses = (mask, sinks, qk_scale, v_scale, chosen), query.data_ptr()
-    for tensor in (keys, values, *extras):
+    for tensor in (keys, values, mask, sinks, qk_scale, v_scale, chosen):
         if tensor is not None:
             addresses |= tensor.data_ptr()
     planned = memo.of_step

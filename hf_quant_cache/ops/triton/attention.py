@@ -41,11 +41,10 @@ from .writing import new_states, write_codes, write_exact
 def _exact_scores(q: tl.tensor, scale: tl.tensor, exact: tl.tuple, T: tl.constexpr) -> tl.tensor:
     """These keys have no centre, so a large offset would use up float16's 11 bits. Two bytes lose nothing."""
     keys, key_scales = exact
-    TOKENS: tl.constexpr = keys.shape[0]
-    # Each byte is a token of one product: two would keep the whole query in registers.
-    parts = tl.permute(tl.join((keys & -256).to(tl.float16), (keys & 255).to(tl.float16)), (0, 2, 1))
-    parts = plain_halves(tl.reshape(parts, (2 * TOKENS, keys.shape[1])), T.output)
-    scores = tl.sum(tl.reshape(product(q, tl.trans(parts), None, T), (q.shape[0], TOKENS, 2)), 2)
+    scores = tl.zeros((q.shape[0], keys.shape[0]), tl.float32)
+    for byte in tl.range(0, 2, num_stages=1, disable_licm=True):  # Or the whole query would stay in registers.
+        part = (keys & tl.where(byte == 0, -256, 255).to(tl.int16)).to(tl.float16)
+        scores = product(q, tl.trans(plain_halves(part, T.output)), scores, T)
     return scores * scale[:, None] * key_scales[None, :]
 
 

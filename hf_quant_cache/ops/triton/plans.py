@@ -148,7 +148,7 @@ def _untuned(layout: Layout, device: Device, step: Step) -> Tiling:
         return Tiling(rows, 16, 8 if rows * widest > 1024 else 4, 1, min_blocks=8)
     if not (is_nvidia or device.is_interpreted) and device.warp_threads == 32:  # RDNA holds each operand twice.
         rows = min(max(step.rows, 16), 32) if step.is_long and widest <= 128 else 16
-        return Tiling(rows, 16, 4 if widest <= 128 else 8, 1, min_blocks=8)
+        return Tiling(rows, 16, 8, 1, min_blocks=8)
     if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
         return Tiling(16, 32, 8, 3, min_blocks=4)
     if step.is_long and not (is_nvidia or device.is_interpreted):

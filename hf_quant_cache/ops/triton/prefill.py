@@ -25,8 +25,8 @@ def _shared_centre(h: Head, first: tl.tensor, L: tl.constexpr, S: tl.constexpr, 
     page = h.pages + find_pages(h, first, L)[0]
     centre, scale = centre_as_half(page, L, S)
     if S.span > 128:  # One line would leave a thread only a few bytes, and the whole block would be laid out so.
-        lines = centre_as_half(tl.broadcast_to(page, (8,)), L, S)[0]
-        centre = tl.reshape(tl.broadcast_to(lines[None], (T.block // 8, 8, S.span)), (T.block, S.span))
+        lines = centre_as_half(tl.broadcast_to(page, (4,)), L, S)[0]
+        centre = tl.reshape(tl.broadcast_to(lines[None], (T.block // 4, 4, S.span)), (T.block, S.span))
     return centre, scale
 
 
