@@ -12,6 +12,7 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.formats import INT4
 from hf_quant_cache.ops import backends, first_use, plan, self_check
 from hf_quant_cache.ops.arguments import NO_WINDOW
+from hf_quant_cache.serving.runner import ModelRunner, Runner
 
 from .cases import Case, assert_rows_close, exact_attention, expected_states, offset
 from .test_attend import attend, check, make_query
@@ -172,3 +173,12 @@ def test_what_takes_a_kernels_place_can_be_captured_in_a_graph(is_centred):
         if not is_centred:
             ops.scatter(store, torch.arange(2, device=device), states[:, :, 0], states[:, :, 0])
     assert output.shape == (2, 3, 2, 32)
+
+
+@pytest.mark.parametrize("backend_after_a_run", ["triton", "reference"])
+def test_continuous_batching_captures_no_step_whose_kernel_has_failed(monkeypatch, backend_after_a_run):
+    runner, runs = object.__new__(Runner), []
+    runner.cache, runner.use_cuda_graph_decode = SimpleNamespace(backend=backend_after_a_run), True
+    monkeypatch.setattr(ModelRunner, "_capture_graph", lambda _, run, stream: (run("warm-up"), run("capture")))
+    runner._capture_graph(runs.append, None)
+    assert ("capture" in runs) == runner.use_cuda_graph_decode == (backend_after_a_run == "triton")

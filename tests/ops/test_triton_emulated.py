@@ -28,6 +28,11 @@ def test_a_decode_step_is_one_launch_that_writes_and_merges_its_splits():
     assert plan["compiled"] == ["attention_kernel"] and len(plan["launches"]) == 3
 
 
+def test_a_mask_at_an_odd_address_and_a_latents_chosen_tokens():
+    masked, chosen = emulated("sm_80", "fp8/static/32:masked", "fp8/dynamic/256+32:chosen")
+    assert masked["compiled"] == chosen["compiled"] == ["attention_kernel"]
+
+
 @pytest.mark.slow
 def test_prompts_long_steps_and_reading():
     operations = emulated("sm_80", "int3/dynamic/64:write,read", "int8/dynamic/64:prefill", "int2/dynamic/32:read")

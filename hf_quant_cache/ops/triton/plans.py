@@ -198,9 +198,7 @@ def plan_attention(
             output=output,
             writers=2 * (step.writes and facts.is_centred),
             chunk=_chunk(layout, device, tiling.warps, 8),
-            float_block=min(
-                tiling.block, 32 if step.is_long and _widest(layout) <= 128 else 16
-            ),  # Of exact tokens, and of the step's own.
+            float_block=32 if step.is_long and tiling.block > 32 else 16,  # Of exact tokens, and of the step's own.
             last_split_blocks=tiling.min_blocks * facts.is_centred,  # What the exact tokens cost.
             fan_in=_FAN_IN,
             most_splits=_FAN_IN**2,
