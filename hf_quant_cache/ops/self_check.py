@@ -120,7 +120,7 @@ class Trial:
     def _usual_step(self, steps: int, is_latent: bool) -> None:
         query, pair = self._query(4 * self._layout.heads, steps, is_latent).to(self._layout.dtype), self._tokens(steps)
         scoring = Scoring(1.0, causal_window=1 << 30, is_latent=is_latent)
-        self.attend(query, scoring, *((pair, None) if steps == 1 else (None, pair)), False)
+        self.attend(query, scoring, pair if steps == 1 else None, None if steps == 1 else pair, False)
 
     def _query(self, heads: int, steps: int, is_latent: bool) -> Tensor:
         """Its heads favour in turn the oldest token and the newest, which are the likeliest to be missed."""
@@ -208,7 +208,8 @@ class Trial:
             return data
         if model is None:
             return data.to(self._device)
-        strides, size = [], 1
+        strides: list[int] = []
+        size = 1
         for axis in reversed(range(data.ndim)):
             if data.is_floating_point() and strides:
                 size += (model.stride(axis) * (model.shape[axis] > 1) - size) % 16
