@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from ...formats import E4M3
+from ...ops.huge_pages import with_huge_pages
 from .. import reference
 from ..reference import BLOCK, Rounding
 
@@ -47,7 +48,7 @@ def multiply_plain(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def encode(weight: Tensor, scales: Tensor) -> Tensor:
-    codes = torch.empty(weight.shape, dtype=E4M3.dtype, device=weight.device)
+    codes = with_huge_pages(torch.empty(weight.shape, dtype=E4M3.dtype, device=weight.device))
     tensors = (to_dlpack(tensor.contiguous().flatten(0, -2)) for tensor in (weight, codes, scales))
     _kernels.encode(*tensors, torch.get_num_threads())
     return codes

@@ -2,9 +2,6 @@
 #include "../../ops/cpu/tensors.h"
 #include "linear.h"
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -118,15 +115,6 @@ static PyObject *widen(PyObject *module, PyObject *arguments) {
     RETURN_AFTER(kernels->widen(&weight, &output, threads));
 }
 
-/* For memory that is yet to be touched. A model's weights outnumber the processor's translations of small pages. */
-static void ask_for_huge_pages(const void *memory, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-    const uintptr_t size = 2 << 20, start = ((uintptr_t)memory + size - 1) & -size;
-    const uintptr_t end = ((uintptr_t)memory + bytes) & -size;
-    if (start < end) madvise((void *)start, end - start, MADV_HUGEPAGE);
-#endif
-}
-
 static PyObject *encode(PyObject *module, PyObject *arguments) {
     PyObject *given, *codes, *scales;
     int threads;
@@ -136,7 +124,6 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
         !open_weight(&weight, codes, scales) || !open_rows(&input, given, "the input", weight.channels, weight.width))
         return NULL;
     REQUIRE(given != Py_None, "there must be an input");
-    ask_for_huge_pages(weight.codes, (size_t)(weight.channels * weight.width));
     RETURN_AFTER(kernels->encode(&input, &weight, threads));
 }
 
