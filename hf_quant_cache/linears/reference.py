@@ -34,7 +34,8 @@ def quantize_rows(rows: Tensor, code_type: CodeType, per_tensor: bool = False) -
     largest = rows.abs().amax(1, keepdim=True).float()
     if per_tensor and len(rows):
         largest = largest.amax().expand_as(largest)
-    scale = (largest / code_type.highest).clamp(min=SMALLEST_DYNAMIC_SCALE)
+    # A GPU divides by a plain number through its reciprocal, which would move the ties.
+    scale = (largest / torch.full_like(largest, code_type.highest)).clamp(min=SMALLEST_DYNAMIC_SCALE)
     # No clamp: a quotient is at most a rounding error above the highest code, to which it then rounds.
     return (rows / scale).to(code_type.dtype, memory_format=torch.contiguous_format), scale.contiguous()
 
