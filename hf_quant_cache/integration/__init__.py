@@ -1,6 +1,7 @@
 """The hooks into transformers and compressed-tensors. None changes anything for other caches."""
 
 from functools import partial
+from importlib.util import find_spec
 
 from ..cache import CompressedTensorsCache
 from ..cache.history import LazyStates
@@ -15,7 +16,7 @@ def install() -> None:
     """Runs at import. The hooks that only a cache needs wait until the first one is built."""
     for name in BORROWED:
         patch.resolve(name)
-    patch.active[:] = PATCHES
+    patch.active[:] = [each for each in PATCHES if find_spec(each.library)]  # compressed-tensors may be absent.
     patch.install(patch.When.IMPORT)
     attention_name.register()
     LazyStates.defer = inline_attention.defer

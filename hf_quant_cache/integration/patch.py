@@ -36,6 +36,10 @@ class Patch:
     wrap: Callable[[Any], Any]
     _placed: list[tuple[Any, Any]] = field(default_factory=list)  # Each owner, and the wrapper that it got.
 
+    @property
+    def library(self) -> str:
+        return self.owner.partition(":")[0].partition(".")[0]
+
     def install(self, model_class: type | None = None) -> None:
         if model_class is None:
             owner = resolve(self.owner)
@@ -70,8 +74,9 @@ class Patch:
                 names[: len(leading)] == leading and {*by_name} <= {*names}
             ):
                 return
-        library = self.owner.partition(":")[0].partition(".")[0]
-        raise unsupported(library, f"`{self.name}` in {self.owner} is missing or no longer takes ({self.parameters})")
+        raise unsupported(
+            self.library, f"`{self.name}` in {self.owner} is missing or no longer takes ({self.parameters})"
+        )
 
     def _get(self, owner: Any) -> Any:
         return owner.get(self.name) if isinstance(owner, MutableMapping) else getattr(owner, self.name, None)

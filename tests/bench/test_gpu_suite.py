@@ -4,13 +4,16 @@ import runpy
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
-from hf_quant_cache.bench.contenders import contender_named
+from hf_quant_cache import integration
+from hf_quant_cache.bench.contenders import contender_named, is_installed
 from hf_quant_cache.bench.gpu_steps import summary
 from hf_quant_cache.bench.host_time import LAYERS
 from hf_quant_cache.bench.isolation import faults_of
@@ -53,6 +56,19 @@ def test_the_commands_for_a_gpu_are_valid():
         assert all((SCRIPT.parents[1] / word).is_file() for word in words if word.startswith("tests/"))
     for layer, name in chain(*map(parse_case, suite["KERNELS"].split())):
         assert layer == "linear" or name in operations(layer, torch.device("cpu"), is_toy=True)
+
+
+def test_our_caches_are_timed_without_compressed_tensors_and_never_left_out(monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in [name for name in sys.modules if name.startswith("compressed_tensors.")]:
+            patch.delitem(sys.modules, name)
+        patch.setitem(sys.modules, "compressed_tensors", None)
+        patch.setattr(integration.patch, "active", [])
+        integration.install()
+        assert is_installed("int8", LlamaConfig())
+    monkeypatch.setattr("hf_quant_cache.bench.contenders.CompressedTensorsCache", lambda *_: import_module("missing"))
+    with pytest.raises(ImportError):
+        is_installed("int8", LlamaConfig())
 
 
 def test_a_check_that_fails_or_crashes_stops_no_other():
