@@ -141,7 +141,7 @@ def tuning_key(layout: Layout, device: Device, is_long: bool) -> tuple[int, str,
 
 
 def _untuned(layout: Layout, device: Device, step: Step) -> Tiling:
-    """Chosen by the compiled code: the largest tiles that spill no registers."""
+    """Chosen by the compiled code: large tiles that spill few registers or none."""
     widest, is_nvidia = _widest(layout), device.capability > 0
     if 0 < device.capability < 80:  # Without tensor cores, a thread holds whole lines of both operands.
         rows = 16 if step.is_long else min(step.rows, DECODE_ROWS)
