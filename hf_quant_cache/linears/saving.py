@@ -1,6 +1,7 @@
 """Writes a model with FP8 linears as a compressed-tensors checkpoint."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
@@ -67,9 +68,22 @@ def _check_can_save(model: Any, layers: dict[str, FP8Weights], options: dict[str
         cause = "some are offloaded"
     elif options.get("state_dict") is not None or not options.get("save_original_format", True):
         cause = "that takes neither a `state_dict` nor `save_original_format=False`"
+    elif split := _split_into_floats(model, layers):
+        cause = f"transformers could not load it, since it splits {split} into weights that are not FP8 linears"
     else:
         return
     raise ValueError(f"Cannot save these FP8 linears as a checkpoint: {cause}.")
+
+
+def _split_into_floats(model: Any, layers: dict[str, FP8Weights]) -> str | None:
+    """Of a compressed-tensors checkpoint, transformers splits a weight only into layers that take its scales too."""
+    weights = "\n".join(f"{path}.weight" for path, layer in layers.items() if isinstance(layer, FP8Linear))
+    for each in get_model_conversion_mapping(model):
+        sources, targets = each.source_patterns, each.target_patterns
+        is_split = len(targets) > 1 and all(source.endswith(".weight") for source in sources)
+        if is_split and not re.search(targets[0], weights):
+            return sources[0]
+    return None
 
 
 def _as_in_files(model: Any, state: State) -> tuple[State, list[str]]:

@@ -14,6 +14,7 @@ from transformers.quantizers import HfQuantizer
 from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache import formats, load_fp8, quantize_linears
 from hf_quant_cache.integration.identity import identity_of
+from hf_quant_cache.linears import saving
 from hf_quant_cache.linears.layers import FP8Weights
 from hf_quant_cache.linears.reference import Rounding
 
@@ -231,3 +232,12 @@ def test_weights_that_loading_splits_are_saved_whole(tmp_path):
     expected = quantize_linears(model, "layers.0.mlp.up_proj")(**INPUTS).logits
     model.save_pretrained(tmp_path)
     assert torch.equal(load_fp8(tmp_path)(**INPUTS).logits, expected)
+
+
+def test_a_checkpoint_that_transformers_could_not_split_is_not_written(tmp_path, monkeypatch):
+    names = [f"mlp.{name}_proj.weight" for name in ("gate", "up")]
+    split = WeightConverter("mlp.gate_up_proj.weight", names, [Chunk(dim=0)])
+    monkeypatch.setattr(saving, "get_model_conversion_mapping", lambda model: [split])
+    with pytest.raises(ValueError, match=r"could not load it, since it splits mlp\.gate_up_proj"):
+        quantize_linears(tiny_model(), "mlp").save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
