@@ -196,7 +196,9 @@ def load_either_exact(
     h: Head, positions: tl.tensor, in_firsts: tl.tensor, in_recents: tl.tensor, L: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     """`load_exact` for positions of which none is wanted from both places."""
-    rows = tl.where(in_firsts, first_rows(h, positions, L), recent_rows(h, positions, L))
+    # As numbers: on AMD, Triton 3.6 cannot choose between pointers into two tensors.
+    addresses = tl.where(in_firsts, first_rows(h, positions, L).to(tl.int64), recent_rows(h, positions, L).to(tl.int64))
+    rows = tl.multiple_of(addresses.to(tl.pointer_type(tl.int16)), 16)
     return load_exact(rows, in_firsts | in_recents, S)
 
 
