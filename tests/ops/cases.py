@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from hf_quant_cache import formats, ops
 from hf_quant_cache.formats import CODE_TYPES, MODEL_DTYPES, STORED_TYPES, Scheme
-from hf_quant_cache.ops import cpu
 from hf_quant_cache.ops.layout import CENTRED_PAGE_TOKENS, FIRST_TOKENS, RECENT_TOKENS
 from hf_quant_cache.ops.tokens import centres_of
 
@@ -163,11 +162,9 @@ def exact_scores(query, keys, mask=None, scale=None, softcap=None, sinks=None):
 
 
 def has_coarse_weights(store, context):
-    """Whether the C kernels may round queries or probabilities to one byte, or for fp8 to bfloat16."""
-    codes = [side.code_type for side in store.layout.sides]
-    are_bytes = context.exact is not None and any(code.bits < 8 for code in codes)
-    are_bfloats = any(code.exponent_bits == 4 for code in codes) and cpu.instruction_set() == "avx512"
-    return store.backend == "cpu" and (are_bytes or are_bfloats) and context.window >= 1024
+    """Whether the C kernels may round queries or probabilities to one byte."""
+    is_narrow = min(side.code_type.bits for side in store.layout.sides) < 8
+    return store.backend == "cpu" and is_narrow and context.exact is not None and context.window >= 1024
 
 
 def assert_rows_close(actual, expected, backend, coarse_weights=False):

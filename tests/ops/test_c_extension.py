@@ -14,8 +14,8 @@ from hf_quant_cache.ops import Scoring, cpu
 from hf_quant_cache.ops.arguments import Memo
 
 from ..conftest import Backend
-from .cases import Case, exact_attention
-from .test_attend import attend, check, make_query
+from .cases import Case
+from .test_attend import check, make_query
 
 
 @pytest.fixture
@@ -111,32 +111,31 @@ def x86_build(request):
     cpu._kernels.use_build(None)
 
 
-@pytest.mark.parametrize("code", ["int8", "int5", "int4", "int3", "int2", "int1", "fp8", "fp8_e5m2"])
-def test_the_products_of_a_long_context_for_each_count_of_rows(x86_build, code):
+@pytest.mark.parametrize(
+    ("code", "dtype"),
+    [(code, torch.float32) for code in ("int8", "int5", "int4", "int3", "int2", "int1", "fp8", "fp8_e5m2")]
+    + [("fp8", torch.bfloat16)],
+)
+def test_the_products_of_a_long_context_for_each_count_of_rows(x86_build, code, dtype):
     for group, key_width, value_width in ((1, 64, 192), (2, 96, 128), (7, 192, 64), (9, 128, 80)):
-        case = Case(code, padding=0, batch=1, heads=1, tokens=1030, key_width=key_width, value_width=value_width)
+        case = Case(
+            code, dtype=dtype, padding=0, batch=1, heads=1, tokens=1030, key_width=key_width, value_width=value_width
+        )
         check(x86_build, *case.filled(x86_build), make_query(case, group))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("code", ["fp8", "fp8_e5m2"])
-def test_every_finite_fp8_code_is_multiplied_exactly(x86_build, code):
+def test_every_finite_fp8_code_is_multiplied_exactly(x86_build, code, dtype):
     """The mask leaves one token, whose weight of 1 no rounding changes."""
     numbers = torch.arange(256, dtype=torch.uint8).view(CODE_TYPES[code].dtype).float().nan_to_num(0.0, 0.0, 0.0)
+    numbers = numbers.to(dtype)
     states = numbers.expand(1, 1, 1024, -1)
     store = ops.allocate((Scheme(CODE_TYPES[code], (1.0,)),) * 2, states, states, 16, 64)
     context = ops.Context(torch.arange(16, dtype=torch.int32)[None], 1024, 1024, 0, 1024)
     ops.write(store, context, states, states)
     scoring = Scoring(1.0, mask=(torch.arange(1024) == 70).view(1, 1, 1, -1))
-    assert torch.equal(ops.attend(store, context, torch.zeros(1, 1, 1, 256), scoring).flatten(), numbers)
-
-
-@pytest.mark.parametrize("group", [4, 9])
-def test_fp8_takes_a_bfloat16_query_as_it_is(x86_build, group):
-    """So the tolerance for coarse weights is not needed."""
-    case = Case("fp8", "static", batch=1, tokens=1030)
-    (store, context, states), query = case.filled(x86_build), make_query(case, group).bfloat16().float()
-    output, expected = attend(x86_build, store, context, query, scale=0.1), exact_attention(query, *states, scale=0.1)
-    assert ((output - expected).norm(dim=-1) < 2e-3 * expected.norm(dim=-1)).all()
+    assert torch.equal(ops.attend(store, context, torch.zeros(1, 1, 1, 256, dtype=dtype), scoring).flatten(), numbers)
 
 
 @pytest.mark.parametrize("heads", [4, 6, 7, 16])

@@ -86,7 +86,7 @@ def test_every_page_and_head_size_around_page_edges(backend, page_tokens, width)
 
 @pytest.mark.parametrize("code", CODES)
 def test_each_query_head_takes_its_own_scales(backend, code):
-    batch = Batch(backend, [40, 7 if backend.is_interpreted else 1000], code=code, scales="static")
+    batch = Batch(backend, [40, 7 if backend.is_interpreted else 1500], code=code, scales="static")
     factors = 0.25 + 2 * torch.rand(2, 2 * GROUP)
     qk_scale, v_scale = factors * torch.tensor([scheme.scales for scheme in batch.schemes]).repeat_interleave(GROUP, 1)
     output = batch.attend(qk_scale=qk_scale, v_scale=v_scale, softcap=30.0)

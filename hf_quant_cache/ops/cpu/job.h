@@ -42,11 +42,12 @@ typedef struct {
 } Job;
 
 /* Weights of one byte err far less than narrow codes do, once the exact tokens and the centres have taken the largest
- * probabilities and what all keys share. So do those of bfloat16, beside fp8 codes. A short context has no time to
- * gain. */
-INLINE Products products_for(const Side *side, const Context *context, int64_t tokens) {
+ * probabilities and what all keys share. Those of bfloat16 are for a model that has no finer ones itself. A short
+ * context has no time to gain. */
+INLINE Products products_for(const Side *side, const Context *context, int64_t tokens, Element query) {
 #ifdef HQC_BFLOAT_PRODUCTS
-    if (side->exponent_bits == 4 && tokens >= COARSE_WEIGHT_TOKENS && has_bfloat_products()) return BFLOAT_PRODUCTS;
+    if (side->exponent_bits == 4 && query == ELEMENT_BF16 && tokens >= COARSE_WEIGHT_TOKENS && has_bfloat_products())
+        return BFLOAT_PRODUCTS;
 #endif
     if (side->exponent_bits) return HALF_PRODUCTS;
 #ifdef HQC_BYTE_PRODUCTS
@@ -113,7 +114,7 @@ static Job plan_job(const Context *context, const Attention *attention) {
     job.block_rows = min64(round_up((job.band_rows + job.band_blocks - 1) / job.band_blocks, MAX_ROWS), job.band_rows);
     const int64_t longest = attention->has_chosen ? attention->chosen.shape[3] : longest_of(context);
     for (int role = 0; role < layout->roles; role++)
-        job.kinds[role] = products_for(&layout->sides[role], context, longest);
+        job.kinds[role] = products_for(&layout->sides[role], context, longest, attention->query.element);
     job.whole_pages = whole_pages_for(&job);
     for (int role = 0; job.block_rows <= DIRECT_ROWS && role < layout->roles; role++)
         job.direct[role] = direct_products(job.kinds[role], &layout->sides[role]);
