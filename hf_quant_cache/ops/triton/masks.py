@@ -1,7 +1,7 @@
 """Reading a mask, whose rows may start at any byte.
 
 The compiler fetches only whole words ahead, and lays out a whole softmax to suit any other load. So entries are cut
-from the aligned words that hold them. That reads up to three bytes beside a row, which cannot lie in another page.
+from the aligned words that hold them. That reads up to three bytes beside a row, which never lie in unmapped memory.
 """
 
 import triton

@@ -144,15 +144,14 @@ def _untuned(layout: Layout, device: Device, step: Step) -> Tiling:
     """Chosen by the compiled code: large tiles that spill few registers or none."""
     widest, is_nvidia = _widest(layout), device.capability > 0
     if 0 < device.capability < 80:  # Without tensor cores, a thread holds whole lines of both operands.
-        rows = 16 if step.is_long else min(step.rows, DECODE_ROWS)
+        rows = 8 if widest > 256 else 16 if step.is_long else min(step.rows, DECODE_ROWS)
         return Tiling(rows, 16, 8 if rows * widest > 1024 else 4, 1, min_blocks=8)
     if not (is_nvidia or device.is_interpreted) and device.warp_threads == 32:  # RDNA holds each operand twice.
-        rows = min(max(step.rows, 16), 32) if step.is_long and widest <= 128 else 16
-        return Tiling(rows, 16, 8, 1, min_blocks=8)
-    if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
-        return Tiling(16, 32, 8, 3, min_blocks=4)
+        return Tiling(16, 16, 8, 1, min_blocks=8)
     if step.is_long and not (is_nvidia or device.is_interpreted):
         return Tiling(min(max(step.rows, 16), max(8192 // widest, 16)), 32, 4, 2, min_blocks=8)
+    if step.is_latent and widest > 128:  # The warps share out the tokens and then the channels, never the rows.
+        return Tiling(16, 32, 8, 3, min_blocks=4)
     if step.is_long:
         rows = min(max(step.rows, 16), max(16384 // widest, 32))
         is_plain = widest <= 128 and not (step.mask_has_rows or step.has_softcap)
