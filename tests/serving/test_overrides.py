@@ -10,23 +10,22 @@ from .serve import needs_batching
 
 pytestmark = needs_batching
 
-_HANDLER = """handle_request(body request_id) _build_generation_kwargs(body model_generation_config)
-    _check_prompt_length(engine inputs) _streaming(request_id engine) _non_streaming(request_id engine)
-    _get_finish_reason(generation_kwargs completion_tokens tool_calls)"""
 _GENERATE = "generate(request_id inputs generation_kwargs stream)"
 # Each method with the first parameters that it has in transformers. A constructor counts only if we call the parent's.
 OVERRIDES = {
     "serving.allocator:QuantizedAllocator": """_compute_blocks_needed(allocated_blocks past_length query_length)
-        register_cache_tensor(bytes_per_sector non_trash_bytes cache_tensor pool)""",
+        register_cache_tensor(bytes_per_sector non_trash_bytes cache_tensor pool)
+        mark_complete_blocks(request_id token_ids)""",
     "serving.manager:ServedModel": """
         init_continuous_batching(generation_config continuous_batching_config workload_hints)""",
-    "serving.manager:QuantizedBatchingManager": """
+    "serving.server_manager:ServerManager": """
         __init__(model generation_config continuous_batching_config workload_hints)
         add_request(input_ids request_id max_new_tokens streaming record_timestamps eos_token_id)
         warmup() start() stop() pause(release_memory) switch_to_cb_friendly_attn(model auto_switch_to_flash)
         _run_generation_loop() _get_batch_processor() _run_probe_and_infer_num_sectors(cached_tensor_meta)
         _build_cache_and_batch_processor(cached_tensor_meta continuous_batching_config)""",
-    "serving.memory:SectorPool": "__init__(num_sectors num_allocators num_reserved_sectors) try_to_free_sectors()",
+    "serving.memory:SectorPool": """__init__(num_sectors num_allocators num_reserved_sectors)
+        allocate_sector(index) try_to_free_sectors()""",
     "serving.paged_cache:QuantizedPagedCache": """
         __init__(config continuous_batching_config device cached_tensor_meta dtype)
         _create_allocator(continuous_batching_config attn_type index) can_hold_request(num_tokens) release_memory()
@@ -35,22 +34,25 @@ OVERRIDES = {
         free_blocks(request_id no_cache) free_all_requests(clear_ledgers) prepare_fork_request(src_state)
         perform_cache_copy(copy_src_and_dst) mark_complete_blocks(state complete_blocks)
         update(key_states value_states layer_idx kwargs)""",
-    "serving.processor:Processor": """_update_tp_group_state() _handle_request_error(error state)
+    "serving.processor:Processor": """_update_tp_group_state() _handle_request_error(error state) update_batch()
         __init__(cache config generation_config continuous_batching_config logit_processor input_queue cancel_queue
             output_router background_thread_status model_device model_dtype scheduler distributed_helper)""",
     "serving.runner:Runner": """__init__(logit_processor cb_config inputs_and_outputs cache do_sample return_logprobs)
         compute_batch(model batch_data) _forward_process_and_sample(model batch_data) _sample(scores output_ids)
-        _measure_batch_activations(model)""",
+        _measure_batch_activations(model) _capture_graph(forward_fn)""",
     "serving.sampling:AnswerPenalties": "__call__(input_ids scores)",
+    "serving.sampling:LogprobProbe": "__call__(input_ids scores)",
+    "serving.scheduler:ReusingScheduler": """__init__(cache) schedule_batch(token_budget cache_budget)
+        finish_request(request_id) clear_cancelled_requests() _get_waiting_candidates() _infer_request_tokens(state)""",
     "cli.server:_GenerationState": "context_length(config)",
     "cli.server:_QuantizedServe": "run(socket engine_connection)",
-    "cli.server.answer:Stream": "__init__(tokenizer queue response_parser) put_token(token_id)",
-    "cli.server.handlers:_Chat": _HANDLER,
-    "cli.server.handlers:_Completion": _HANDLER,
-    "cli.server.handlers:_Response": _HANDLER,
+    "cli.server.answer:Choice": "__init__(tokenizer queue response_parser)",
+    "cli.server.app:Models": "__init__(loader generation_state) get_engine(model) list_models(cache_dir)",
+    **{f"cli.server.handlers:{name}": "" for name in ("Chat", "Completions", "Responses")},
     "cli.server.loader:QuantizingLoader": "load_model_and_processor()",
-    "cli.server.runners:SequentialRunner": f"__init__(model) {_GENERATE}",
-    "cli.server.runners:BatchingRunner": f"__init__(model) {_GENERATE}",
+    "cli.server.sequential:SequentialRunner": f"__init__(model) {_GENERATE}",
+    "cli.server.batching:BatchingRunner": f"""__init__(model) {_GENERATE} cancel(request_id)
+        _start_continuous_batching(model) _collect_output(output ids tokens finished)""",
 }
 
 
