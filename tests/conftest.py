@@ -12,6 +12,7 @@ OLDER_BUILDS = ("avx2", "portable")  # Of the C kernels. The backend "cpu" is th
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Or Inductor first compiles a trial for each instruction set.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # OpenMP threads of several workers spin against each other.
 

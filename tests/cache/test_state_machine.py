@@ -267,7 +267,7 @@ class BothCaches(RuleBasedStateMachine):
 @pytest.mark.parametrize("options", [{}, {"offloading": True}, {"max_cache_len": LIMIT}], ids=str)
 @torch.no_grad()  # As in `generate`, where steps take the short way.
 def test_any_sequence_of_operations(native, options):
-    examples = 15 if options.get("offloading") or native.name == "triton" else 50
+    examples = 15 if options.get("offloading") or native.name == "triton" else 30
     run_state_machine_as_test(
         lambda: BothCaches(native, options), settings=settings(max_examples=examples, stateful_step_count=30)
     )

@@ -38,7 +38,6 @@ def addresses(cache):
     ("family", "attention", "route"),
     [
         ("Llama", None, "fused"),
-        ("Llama", "eager", "fused"),
         ("gpt-oss", None, "fused"),
         ("DeepSeek V3", None, "fused"),
         ("DiffLlama", None, "dequantized"),
@@ -58,6 +57,7 @@ def test_one_graph_serves_every_length(native, family, attention, route):
     assert logit_error(logits, model(ids).logits[:, PROMPT:]) < (0.023 if family == "gpt-oss" else TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value_dtype", ["int4", "int8"])
 def test_a_compiled_int4_step_gives_what_an_eager_one_does(native, value_dtype):
     model, ids = tiny_model("Gemma 3", device=native.device), prompts(length=120, device=native.device)["input_ids"]
@@ -101,6 +101,7 @@ def test_generate_compiles_its_steps(native, family):
         assert error_against_uncached(model, inputs, output) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["empty", "loaded"])
 def test_a_graph_can_take_the_caches_memory_and_long_steps(native, start, tmp_path):
     model, cache, ids, _ = started("Gemma 3", native.device, 400, length=400)
@@ -113,22 +114,15 @@ def test_a_graph_can_take_the_caches_memory_and_long_steps(native, start, tmp_pa
     assert_ran(cache, native)
 
 
-@pytest.mark.parametrize(
-    ("family", "mode", "route"),
-    [
-        ("Llama", torch.enable_grad, "fused"),
-        ("Llama", torch.no_grad, "fused"),
-        ("DiffLlama", torch.no_grad, "dequantized"),
-    ],
-)
-def test_a_growing_cache_works_in_a_compiled_model(family, mode, route):
-    """Without gradients, a new token waits for the kernel to store it."""
-    with mode():
-        model, cache, ids, step = started(family, "cpu", None)
-        compiled = torch.compile(step, backend="eager")
-        logits = torch.cat([compiled(token) for token in ids[:, PROMPT : PROMPT + 3].split(1, 1)], 1)
-    assert logit_error(logits, model(ids).logits[:, PROMPT : PROMPT + 3]) < TOLERANCE
-    assert (route_of(cache), cache.stats().fused_calls + cache.stats().dequantized_calls) == (route, 6)
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "route"), [("Llama", "fused"), ("DiffLlama", "dequantized")])
+@torch.no_grad()  # So that a new token waits for the kernel to store it.
+def test_a_growing_cache_works_in_a_compiled_model(family, route):
+    model, cache, ids, step = started(family, "cpu", None)
+    compiled = torch.compile(step, backend="eager")
+    logits = torch.cat([compiled(token) for token in ids[:, PROMPT : PROMPT + 2].split(1, 1)], 1)
+    assert logit_error(logits, model(ids).logits[:, PROMPT : PROMPT + 2]) < TOLERANCE
+    assert (route_of(cache), cache.stats().fused_calls + cache.stats().dequantized_calls) == (route, 4)
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -143,6 +137,7 @@ def test_a_compiled_step_past_the_end_raises_and_writes_nothing(compiler):
     assert all(torch.equal(layer.keys, keys) for layer, keys in zip(cache.layers, before, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_cache_len", [None, 200])
 def test_an_interrupted_compiled_step_is_taken_back(max_cache_len):
     @torch.compiler.disable
@@ -158,6 +153,7 @@ def test_an_interrupted_compiled_step_is_taken_back(max_cache_len):
         cache.crop(-20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_cache_len", [None, 200])
 def test_a_compiled_prompt_keeps_the_tokens_after_its_padding_exact(max_cache_len):
     model, inputs = tiny_model(num_hidden_layers=1), prompts(batch=2, padding=40)

@@ -80,6 +80,7 @@ def test_a_file_is_checked_against_every_byte(tmp_path):
         call(model, cache, "forward")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_cache_len", [None, 100])
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "forward"])
 def test_compiled_models_record_and_check_too(max_cache_len, whole, tmp_path):

@@ -12,8 +12,8 @@ from hf_quant_cache import CompressedTensorsQuantizedCacheConfig as Config
 from hf_quant_cache.formats import INT4
 from hf_quant_cache.ops import backends, first_use, plan, self_check
 from hf_quant_cache.ops.arguments import NO_WINDOW
-from hf_quant_cache.serving.runner import ModelRunner, Runner
 
+from ..serving.serve import needs_batching
 from .cases import Case, assert_rows_close, exact_attention, expected_states, offset
 from .test_attend import attend, check, make_query
 from .test_latent_and_chosen import latent_query
@@ -175,8 +175,11 @@ def test_what_takes_a_kernels_place_can_be_captured_in_a_graph(is_centred):
     assert output.shape == (2, 3, 2, 32)
 
 
+@needs_batching
 @pytest.mark.parametrize("backend_after_a_run", ["triton", "reference"])
 def test_continuous_batching_captures_no_step_whose_kernel_has_failed(monkeypatch, backend_after_a_run):
+    from hf_quant_cache.serving.runner import ModelRunner, Runner
+
     runner, runs = object.__new__(Runner), []
     runner.cache, runner.use_cuda_graph_decode = SimpleNamespace(backend=backend_after_a_run), True
     monkeypatch.setattr(ModelRunner, "_capture_graph", lambda _, run, stream: (run("warm-up"), run("capture")))
