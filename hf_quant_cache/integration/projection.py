@@ -49,10 +49,8 @@ def from_weight(expand: Expand, module: nn.Module, rotary_width: int) -> Project
     """Views of the weight, so never stale. Only for a plain or FP8 linear layer that nothing has wrapped or hooked."""
     linear: Any = getattr(module, "kv_b_proj", None)
     hooks = nn.modules.module
-    if (
-        not (_is_fp8(linear) or (type(linear) is nn.Linear and type(linear.weight) is nn.Parameter))
-        or linear.bias is not None
-    ):
+    is_plain = type(linear) is nn.Linear and type(linear.weight) is nn.Parameter
+    if not (is_plain or _is_fp8(linear)) or linear.bias is not None:
         return None
     if linear._forward_hooks or linear._forward_pre_hooks or "forward" in linear.__dict__:
         return None
