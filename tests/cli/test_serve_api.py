@@ -313,6 +313,7 @@ def test_refuses_by_name_what_it_cannot_honour(server, stream):
         ("tool_choice", "required"),
         *(("chat_template_kwargs", value) for value in ({"chat_template": "w1"}, {"truncation": True})),
         ("cache_salt", 1),
+        *(("generation_config", value) for value in ('{"eos_token_id": "z"}', '{"suppress_tokens": 3}')),
     ]:
         assert refusal_of(server.chat, TEXT, stream, extra_body={name: value})[:2] == (400, name)
     with pytest.raises(openai.BadRequestError, match="top_k"):

@@ -26,6 +26,8 @@ from .runner import Progress, Runner, Setup, logger, logprobs_of
 
 SMALLEST_FIXED_CACHE = 2048  # Sizes double from there, so that few of them are compiled.
 _WITH_SPARE_PAGES = 9 / 8
+# Any other comes from a request's `generation_config`, and only `generate` finds out whether it is well formed.
+_CHECKED_SETTINGS = {"max_new_tokens", "do_sample", "temperature", "top_p", "seed", "logit_bias", *PENALTIES}
 
 
 class SequentialRunner(Runner):
@@ -53,6 +55,10 @@ class SequentialRunner(Runner):
             return too_long(f"{cause} Send or ask for fewer tokens, or raise --max-cache-memory.")
         except Refusal as refusal:
             return refusal
+        except (TypeError, IndexError) as error:
+            if order.settings.keys() <= _CHECKED_SETTINGS:
+                raise
+            return unsupported("generation_config", str(error))
         return None
 
     def _generate(self, request_id: int, inputs: Any, order: Order) -> None:
