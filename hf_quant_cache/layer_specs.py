@@ -42,11 +42,6 @@ class LayerSpec(NamedTuple):
         """Whether transformers stores the layer's keys and values in a way that we do not."""
         return not self.has_attention and issubclass(DYNAMIC_LAYER_TYPE_MAPPING.get(self.kind, object), CacheLayerMixin)
 
-    @property
-    def has_other_states(self) -> bool:
-        """Whether a layer for keys and values alone would not do."""
-        return self.is_hybrid or self.is_indexed or self.kind in ("conv", "linear_attention")
-
     def stock_layer_class(self) -> type:
         """transformers' own class, for a layer that has no keys and values to quantize."""
         if self.kind not in DYNAMIC_LAYER_TYPE_MAPPING or self.has_keys_of_its_own_kind:

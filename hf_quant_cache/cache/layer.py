@@ -15,6 +15,7 @@ from .._compat import CROP_TAKES_ABSOLUTE_LENGTH
 from ..formats import Scheme
 from ..ops import Store
 from ..ops.arguments import Pair
+from ..ops.first_use import is_capturing
 from ..storage import PAGE_TOKENS, FixedSequences, Owners, Policy, Sequences, Step
 from ..storage.budget import Demand, Holding, entries_for
 from ..storage.making_room import for_demand
@@ -388,4 +389,4 @@ def chosen_rows(choose: Choice, batch: int) -> list[int]:
 
 
 def is_in_graph(device: torch.device) -> bool:
-    return _is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return _is_compiling() or is_capturing(device)

@@ -43,8 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
     cases = [Case(*sizes) for sizes in arguments.decode] or ([] if asks_for_others or arguments.gpu else DEFAULT_CASES)
     cases = [case._replace(padding=int(arguments.padded)) for case in cases]
     paged_dtypes = [name for name in dict.fromkeys(arguments.caches) if name in CODE_TYPES]
-    for flag in () if paged_dtypes else filter(vars(arguments).get, ("gpu", "serve", "chat")):
-        raise ValueError(f"--{flag} needs one of {', '.join(CODE_TYPES)} in --caches.")
+    for flag in ("gpu", "serve", "chat"):
+        if getattr(arguments, flag) and not paged_dtypes:
+            raise ValueError(f"--{flag} needs one of {', '.join(CODE_TYPES)} in --caches.")
     if arguments.chat and (arguments.model in RANDOM_MODELS or arguments.fp8_linears):
         raise ValueError("--chat serves a checkpoint as it is, so it takes neither a random model nor --fp8-linears.")
     _check_outputs(arguments, has_steps=bool(cases))

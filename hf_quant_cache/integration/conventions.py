@@ -16,6 +16,9 @@ from ..ops import Scoring
 from ..ops.arguments import NO_WINDOW
 from .keywords import is_read_by
 
+# A score that is replaced by this or less, or has it added, has no weight. Masks use their dtype's lowest number.
+HIDDEN = torch.finfo(torch.float16).min
+
 # Arguments that models pass on, and that leave the result of attention with a mask as it is.
 _WITHOUT_EFFECT = frozenset(
     {

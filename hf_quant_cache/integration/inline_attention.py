@@ -16,9 +16,9 @@ from ..cache.history import LazyStates, shared_history
 from ..formats import MODEL_DTYPES
 from ..ops import Scoring
 from . import steps
+from .conventions import HIDDEN
 
 aten = torch.ops.aten
-_HIDDEN = torch.finfo(torch.float16).min  # A score that is replaced by this, or has it added, has no weight.
 # In inference mode these arrive whole.
 _COMPOSITES = {aten.dropout, aten.einsum, aten.matmul, aten.max, aten.softmax, aten.to, aten.type_as}
 _COMPOSITES |= {aten.flatten, aten.mT, aten.reshape, aten.unflatten}
@@ -216,7 +216,7 @@ def _scale(operation: Any, scores: Any, number: Any) -> Tensor | None:
 
 def _hiding_value(value: Any) -> float | None:
     is_number = isinstance(value, int | float) or (type(value) is Tensor and value.ndim == 0)
-    return number if is_number and (number := float(value)) <= _HIDDEN else None
+    return number if is_number and (number := float(value)) <= HIDDEN else None
 
 
 def _hide(operation: Any, scores: Any, is_hidden: Tensor, value: Any) -> Tensor | None:

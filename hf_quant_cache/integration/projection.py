@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ..cache.layer import is_in_graph
 from ..ops.arguments import Pair
+from ..ops.first_use import is_capturing
 
 Expand = Callable[[nn.Module, Tensor, Tensor], Pair]
 
@@ -77,7 +78,7 @@ def _views(module: Any) -> Projection:
 def _expands_by_weight(expand: Expand, module: Any, rotary_width: int) -> bool:
     if module not in _follows_its_weight:
         weight = _weight_of(module.kv_b_proj)
-        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(weight.device):
             return False
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
             probes = _probes(weight.new_empty(1, 1, 0, weight.shape[1]), rotary_width)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ..ops import Scoring
-from .conventions import Keywords
+from .conventions import HIDDEN, Keywords
 
 _WORTH_A_LIST = 2  # Tokens in a row are read about this much faster than scattered ones.
 
@@ -23,9 +23,6 @@ def with_chosen_tokens(scoring: Scoring, module: nn.Module, keywords: Keywords) 
         return scoring
     if count * _WORTH_A_LIST > mask.shape[3]:
         return scoring
-    # A float mask has the lowest number of its dtype, or of a narrower one, for a hidden token.
-    seen_so_far = (mask if mask.dtype == torch.bool else mask > torch.finfo(torch.float16).min).cumsum(
-        3, dtype=torch.int32
-    )
+    seen_so_far = (mask if mask.dtype == torch.bool else mask > HIDDEN).cumsum(3, dtype=torch.int32)
     ranks = torch.arange(1, count + 1, dtype=torch.int32, device=mask.device).repeat(*mask.shape[:3], 1)
     return scoring._replace(chosen=torch.searchsorted(seen_so_far, ranks, out_int32=True))

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..first_use import is_capturing
 from .device import Device
 
 _STREAM_TICKETS = 1 << 12
@@ -21,20 +22,20 @@ class Scratch:
 
     def __init__(self, device: Device) -> None:
         self._place = device.place
-        is_capturing = self._is_capturing()
-        self._reserve = self._zeros(0 if is_capturing else _RESERVED_TICKETS)
+        in_capture = is_capturing(self._place)
+        self._reserve = self._zeros(0 if in_capture else _RESERVED_TICKETS)
         self._of_stream: dict[int, Tensor] = {}
         # The default stream is never captured. It keeps room for states too, which saves a decode step an allocation.
-        self._kept_floats = -1 if is_capturing else _KEPT_FLOATS
+        self._kept_floats = -1 if in_capture else _KEPT_FLOATS
         self._of_default_stream = self._floats(self._kept_floats), self._set_aside(_STREAM_TICKETS)
-        if self._place.type == "cuda" and not is_capturing:
+        if self._place.type == "cuda" and not in_capture:
             torch.cuda.current_stream(self._place).synchronize()  # Other streams must find the zeros.
 
     def take(self, stream: int, floats: int, tickets: int) -> tuple[Tensor, Tensor]:
         """Room for at least as many of each."""
         if not tickets or (not stream and floats <= self._kept_floats and tickets <= _STREAM_TICKETS):
             return self._of_default_stream
-        if tickets > _STREAM_TICKETS or self._is_capturing():
+        if tickets > _STREAM_TICKETS or is_capturing(self._place):
             return self._floats(floats), self._set_aside(tickets)
         if stream not in self._of_stream:
             self._of_stream[stream] = self._set_aside(_STREAM_TICKETS)
@@ -52,9 +53,6 @@ class Scratch:
 
     def _zeros(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self._place)
-
-    def _is_capturing(self) -> bool:
-        return self._place.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 scratch_of = cache(Scratch)
