@@ -51,6 +51,7 @@ def test_a_compiled_model_is_right():
     model(ids[:, :-1], **{CACHE_ARGUMENT: cache})
     logits = torch.compile(model, backend="eager")(ids[:, -1:], **{CACHE_ARGUMENT: cache}).logits
     assert logit_error(logits, model(ids).logits[:, -1:]) < 0.002
+    assert route_of(cache) == "dequantized"
 
 
 def in_place(scores):

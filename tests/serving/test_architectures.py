@@ -71,7 +71,9 @@ def test_a_hooked_latent_projection_is_followed_if_it_is_linear_and_else_refused
     model = built("MiniCPM3")
     hook = model.model.layers[1].self_attn.kv_b_proj.register_forward_hook
     hook(lambda *call: 2 * call[2])
-    assert_right(model, DYNAMIC, answered(model)[0])
+    results, stats = answered(model)
+    assert stats.fused_calls and not stats.dequantized_calls
+    assert_right(model, DYNAMIC, results)
     hook(lambda *call: call[2].tanh())
     results = generate_batch(model, PROMPTS, DYNAMIC, greedy(), batching()).values()
     assert [("not a linear map" in each.error, each.generated_tokens) for each in results] == [(True, [])] * 3
